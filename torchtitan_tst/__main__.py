@@ -1,0 +1,4 @@
+from torchtitan_tst.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,29 @@
+"""The `tst` command. Each subcommand is a module here with a `main(args)`, imported only when it runs."""
+
+import sys
+from importlib import import_module
+
+from torchtitan_tst.errors import UsageError
+
+COMMANDS = {
+    "demo": "Train a tiny model through both phases, with no GPU and no download",
+    "tokenize": "Turn text into token shards",
+    "train": "Train from a TOML file on this machine",
+}
+
+
+def main() -> None:
+    name, *args = sys.argv[1:] or ["--help"]
+    if name not in COMMANDS:
+        listing = "\n".join(f"  {command:<10}{summary}" for command, summary in COMMANDS.items())
+        usage = f"usage: tst COMMAND [--help] ...\n\n{listing}"
+        if name not in ("-h", "--help"):
+            sys.exit(f"tst: there is no command {name!r}\n\n{usage}")
+        print(usage)
+        return
+    try:
+        import_module(f"{__name__}.{name}").main(args)
+    except UsageError as error:
+        sys.exit(f"tst {name}: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

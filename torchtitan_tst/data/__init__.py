@@ -1,0 +1,1 @@
+"""Token shards, reading order and tokenizing, in plain NumPy and PyTorch."""
