@@ -1,0 +1,97 @@
+"""`tst tokenize INPUT... --tokenizer NAME_OR_DIR --out DIR`"""
+
+import os
+from pathlib import Path
+
+import tyro
+
+from torchtitan_tst.errors import UsageError
+
+
+def command(
+    inputs: list[str],
+    /,
+    tokenizer: str,
+    out: Path,
+    text_field: str = "text",
+    validation_fraction: float = 0.0,
+    validation_out: Path | None = None,
+    shard_tokens: int = 2**28,
+    task: int | None = None,
+    tasks: int | None = None,
+) -> None:
+    """Turn text into token shards. If it is stopped, the same command continues it.
+
+    Args:
+        inputs: Files, folders or globs of JSON Lines, Parquet, Arrow or plain text, or hub data sets:
+            dclm, fineweb-edu, OWNER/NAME or hf:OWNER/NAME:CONFIG:SPLIT.
+        tokenizer: A tokenizer folder, or a model's name on the hub.
+        out: The folder for the shards, their manifest and a copy of the tokenizer.
+        text_field: The field or column that holds a document's text.
+        validation_fraction: The share of documents to hold out, such as 0.001.
+        validation_out: The folder for the held-out documents. By default OUT-val.
+        shard_tokens: Start a new shard after about this many tokens.
+        task: Which of --tasks shares to do, from 0. By default this task's place in a SLURM array.
+        tasks: How many commands share the work. By default the size of the SLURM array, or 1.
+    """
+    from rich.console import Console
+    from rich.progress import Progress, TextColumn
+
+    from torchtitan_tst.data.tokenize import tokenize
+
+    task, tasks = _share(task, tasks)
+    columns = *Progress.get_default_columns(), TextColumn("{task.fields[tokens]:,} tokens")
+    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        job = bar.add_task("Tokenizing", total=1, tokens=0)
+        tenths = 0
+
+        def show(done: float, tokens: int) -> None:
+            nonlocal tenths
+            bar.update(job, completed=done, tokens=tokens)
+            if not bar.console.is_terminal and int(done * 10) > tenths:  # A batch job's log shows no bar.
+                tenths = int(done * 10)
+                bar.console.print(f"{done:.0%} read, {tokens:,} tokens written")
+
+        manifests = tokenize(
+            inputs,
+            tokenizer,
+            out,
+            text_field=text_field,
+            validation_fraction=validation_fraction,
+            validation_out=validation_out,
+            shard_tokens=shard_tokens,
+            task=task,
+            tasks=tasks,
+            progress=show,
+        )
+    if not manifests:
+        print(f"Task {task} of {tasks} is done. The last task to finish writes the manifest.")
+        return
+    for folder, manifest in zip((out, validation_out or f"{out}-val"), manifests, strict=False):
+        counts = f"{manifest.tokens:,} tokens from {manifest.documents:,} documents"
+        print(f"{folder}: {counts} in {len(manifest.shards):,} shards")
+    if manifests[0].empty_documents:
+        print(f"Left out {manifests[0].empty_documents:,} empty or null texts.")
+    if not (manifests[0].tokenizer["prefix"] or manifests[0].tokenizer["suffix"]):
+        print("Nothing separates the documents: tokenizer_config.json names no bos_token or eos_token.")
+    print(f'Train on it with data.train = ["{out}"] and model.hf_assets_path = "{out / "tokenizer"}".')
+
+
+def _share(task: int | None, tasks: int | None) -> tuple[int, int]:
+    slurm = {
+        name: int(os.environ.get(f"SLURM_ARRAY_TASK_{name}", 0)) for name in ("ID", "MIN", "MAX", "COUNT")
+    }
+    if tasks is not None:
+        if task is None and not slurm["COUNT"] and tasks > 1:
+            raise UsageError("--tasks needs --task, outside a SLURM array.")
+        # With --tasks, ids are taken as they are, so that one failed task can be submitted again.
+        return (task if task is not None else slurm["ID"] if tasks > 1 else 0), tasks
+    if task is not None:
+        raise UsageError("--task needs --tasks.")
+    if slurm["COUNT"] and slurm["MAX"] - slurm["MIN"] + 1 != slurm["COUNT"]:
+        raise UsageError("This SLURM array has gaps. Give --tasks, the size of the whole array from 0.")
+    return slurm["ID"] - slurm["MIN"], slurm["COUNT"] or 1
+
+
+def main(args: list[str]) -> None:
+    tyro.cli(command, args=args, prog="tst tokenize")

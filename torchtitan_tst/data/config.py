@@ -1,0 +1,40 @@
+"""The `[data]` section of a run's TOML file."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass
+class Data:
+    train: list[str] = field(default_factory=list)
+    """
+    What to train on: folders, files or globs of token shards or of text, or hub data sets (`dclm`,
+    `fineweb-edu`, `hf:OWNER/NAME[:CONFIG[:SPLIT]]`). Empty: TorchTitan's own training.dataset.
+    """
+
+    validation: list[str] = field(default_factory=list)
+    """Held-out shards or text, named like data.train. Empty: TorchTitan's own validation.dataset."""
+
+    seed: int = 0
+    """Decides the order in which data.train is read."""
+
+    weights: list[float] = field(default_factory=list)
+    """
+    The share of tokens to take from each entry of data.train; they need not sum to 1.
+    Empty: the entries are one source, so each counts by its size.
+    """
+
+    superposition_weights: list[float] = field(default_factory=list)
+    """Replaces data.weights until the switch to next-token training."""
+
+    dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = None
+    """The token type of files that have no header (nanoGPT, OLMo). Files that state their own ignore it."""
+
+    text_field: str = "text"
+    """The field or column that holds a document's text."""
+
+    skip_steps: list[str] = field(default_factory=list)
+    """
+    Steps whose batches are dropped, as in ["1200-1250"], for rolling back past a loss spike. Later batches
+    move up. Append each new range, in the step numbers of the run that had the earlier ranges in force.
+    """

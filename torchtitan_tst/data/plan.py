@@ -1,0 +1,22 @@
+"""What a run asks of its loader."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ReadPlan:
+    seq_len: int
+    rows_per_step: int
+    """The global batch size."""
+    steps: int
+    """The run's length. It is only reported: the order never depends on it."""
+    switch_step: int = 0
+    """Steps 1 to this one are superposition."""
+    span: int = 1
+    """Before the switch a row consumes `span * (seq_len + 1)` tokens."""
+    lookahead: int = 0
+    """Before the switch a row also carries this many following tokens, without consuming them."""
+
+    def in_superposition(self, step: int) -> bool:
+        """Whether the step with this number, counted from 1, comes before the switch."""
+        return step <= self.switch_step
