@@ -19,6 +19,7 @@ def command(
     shard_tokens: int = 2**28,
     task: int | None = None,
     tasks: int | None = None,
+    processes: int | None = None,
 ) -> None:
     """Turn text into token shards. If it is stopped, the same command continues it.
 
@@ -33,11 +34,13 @@ def command(
         shard_tokens: Start a new shard after about this many tokens.
         task: Which of --tasks shares to do, from 0. By default this task's place in a SLURM array.
         tasks: How many commands share the work. By default the size of the SLURM array, or 1.
+        processes: How many files to work on at once; they share all the cores. By default one for every 8.
     """
     from rich.console import Console
     from rich.progress import Progress, TextColumn
 
     from torchtitan_tst.data.tokenize import tokenize
+    from torchtitan_tst.data.workers import CORES_PER_PROCESS, cores
 
     task, tasks = _share(task, tasks)
     columns = *Progress.get_default_columns(), TextColumn("{task.fields[tokens]:,} tokens")
@@ -62,6 +65,7 @@ def command(
             shard_tokens=shard_tokens,
             task=task,
             tasks=tasks,
+            processes=-(-cores() // CORES_PER_PROCESS) if processes is None else processes,
             progress=show,
         )
     if not manifests:
@@ -69,7 +73,7 @@ def command(
         return
     for folder, manifest in zip((out, validation_out or f"{out}-val"), manifests, strict=False):
         counts = f"{manifest.tokens:,} tokens from {manifest.documents:,} documents"
-        print(f"{folder}: {counts} in {len(manifest.shards):,} shards")
+        print(f"{folder}: {counts} in {len(manifest.shards):,} shard{'s' * (len(manifest.shards) != 1)}")
     if manifests[0].empty_documents:
         print(f"Left out {manifests[0].empty_documents:,} empty or null texts.")
     if not (manifests[0].tokenizer["prefix"] or manifests[0].tokenizer["suffix"]):

@@ -30,6 +30,9 @@ class Data:
     dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = None
     """The token type of files that have no header (nanoGPT, OLMo). Files that state their own ignore it."""
 
+    check_tokenizer: bool = True
+    """Refuse other tools' shards if a sample of their tokens does not fit the tokenizer."""
+
     text_field: str = "text"
     """The field or column that holds a document's text."""
 

@@ -44,13 +44,15 @@ class TextFile:
             return open(self.path, "rb")
         from huggingface_hub import HfFileSystem
 
-        return HfFileSystem().open(self.path, "rb")  # type: ignore[return-value]
+        return HfFileSystem().open(self.path, "rb")
 
 
 def read_documents(
     file: TextFile, field: str, progress: Callable[[int], None] | None = None
 ) -> Iterator[str]:
     """Every document's text, with "" for a null. `progress` is told how many of the file's bytes are done."""
+    if file.codec and file.size == 0:
+        raise UsageError(f"{file.path} is truncated: it has no bytes at all.")
     try:
         with file.open() as raw:
             if file.suffix in TABLE_SUFFIXES:
@@ -86,7 +88,7 @@ def _line_documents(raw: IO[bytes], file: TextFile, field: str) -> Iterator[tupl
     if file.suffix in PLAIN_SUFFIXES:
         text = _bounded(lines.read(MAX_DOCUMENT + 1), file, 1)
         _check_unicode(text, file, None)
-        yield text.strip("\n"), raw.tell()
+        yield text.lstrip("\n").rstrip(), raw.tell()
         return
     for number, line in enumerate(iter(lambda: lines.readline(MAX_DOCUMENT + 1), ""), 1):
         if not line.isspace():
@@ -126,19 +128,24 @@ def _table_documents(raw: IO[bytes], file: TextFile, field: str) -> Iterator[tup
         table = ParquetFile(raw, buffer_size=2**20, pre_buffer=False)
         check(table.schema_arrow)
         batches = table.iter_batches(256, columns=[field], use_threads=False)
+        row_bytes = (file.size or 0) / max(1, table.metadata.num_rows)
     else:
         seekable = raw.read(6) == b"ARROW1"  # `datasets` writes Arrow's other layout, the stream.
         raw.seek(0)
         table = pa.ipc.open_file(raw) if seekable else pa.ipc.open_stream(raw)
         check(table.schema)
         batches = map(table.get_batch, range(table.num_record_batches)) if seekable else table
+        row_bytes = None
+    done = 0.0
     for batch in batches:
-        column, done = batch.column(field), raw.tell()
+        column = batch.column(field)
+        each = (raw.tell() - done) / max(1, len(column)) if row_bytes is None else row_bytes
         for start in range(0, len(column), 256):
             for text in column[start : start + 256].to_pylist():
                 if text is not None and not isinstance(text, str):
                     raise UsageError(f"{file.path}: the column {field!r} holds {column.type}, not text.")
-                yield text or "", done
+                done += each
+                yield text or "", int(done)
 
 
 def _missing_field(where: str, field: str, names: Iterable[str]) -> UsageError:

@@ -19,6 +19,12 @@ NAMED = {
     "fineweb-edu": "hf:HuggingFaceFW/fineweb-edu",
 }
 _TEXT_SUFFIXES = JSON_SUFFIXES + TABLE_SUFFIXES + PLAIN_SUFFIXES
+_NOT_DOCUMENTS = re.compile(
+    r"(readme|licen[cs]e|notices?|sources|changelog|citation)\.(md|txt|rst)"
+    r"|(dataset_infos?|dataset_dict|state|manifest|metadata)\.json|cache-.*\.arrow",
+    re.IGNORECASE,
+)
+"""What lies beside a data set's records. Among plain text files alone, a README is a document too."""
 
 
 def on_hub(entry: str) -> bool:
@@ -48,13 +54,14 @@ def find_text(entry: str, ignore: Collection[Path] = ()) -> list[TextFile]:
             f"{entry} has no text files ({', '.join(_TEXT_SUFFIXES)}; plain, .gz, .zst or .bz2). "
             f"Only a run can read token files ({', '.join(formats.SUFFIXES)})."
         )
-    if os.path.isdir(os.path.expanduser(entry)):
-        # A data set's folder also has a README, a licence and JSON metadata, which are not documents.
-        best = min(map(_likeness_to_notes, files))
-        files = [file for file in files if _likeness_to_notes(file) == best]
+    kept = [file for file in files if not _NOT_DOCUMENTS.fullmatch(os.path.basename(file.path))]
+    if any(file.suffix not in PLAIN_SUFFIXES for file in kept):
+        files = kept
     if left := sorted({file.path for file in found} - {file.path for file in files}):
         names = ", ".join(os.path.basename(path) for path in left[:5]) + ", ..." * (len(left) > 5)
         logger.warning(f"{entry}: reading {len(files):,} files, and leaving out {len(left):,} ({names})")
+    if empty := [file.path for file in files if file.size == 0]:
+        logger.warning(f"{entry}: {len(empty):,} of its files are empty, such as {empty[0]}")
     return files
 
 
@@ -64,12 +71,6 @@ def refuse_repeats(paths: Iterable[str | Path], setting: str) -> None:
         if (real := os.path.realpath(path)) in seen:
             raise UsageError(f"{setting} names {path} twice. Name it once; data.weights can repeat a source.")
         seen.add(real)
-
-
-def _likeness_to_notes(file: TextFile) -> int:
-    if file.suffix in PLAIN_SUFFIXES:
-        return 2
-    return 1 if file.suffix == ".json" and not file.codec else 0
 
 
 def _size(path: Path) -> int:
@@ -115,8 +116,12 @@ def _hub_files(entry: str) -> list[TextFile]:
     from datasets import load_dataset_builder
 
     _, name, config, split, *_ = [*entry.split(":"), "", ""]
+    repository, _, revision = name.partition("@")
     try:
-        splits = load_dataset_builder(name, config or None).config.data_files or {}
+        splits = (
+            load_dataset_builder(repository, config or None, revision=revision or None).config.data_files
+            or {}
+        )
     except Exception as error:  # The hub client's errors have no common base.
         raise UsageError(f"{name!r} is not here, and the hub did not give that data set: {error}") from error
     split = split or "train"

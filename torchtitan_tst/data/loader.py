@@ -1,6 +1,6 @@
 """The superposition loader: one rank's rows of raw tokens, read ahead in the background."""
 
-import weakref
+import atexit
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,12 +15,11 @@ from torchtitan_tst.data.reader import RowReader
 from torchtitan_tst.data.shards import ShardSet
 from torchtitan_tst.data.skips import Skips
 from torchtitan_tst.data.sources import Source
-from torchtitan_tst.data.state import KIND, NEW_STAGE, LoaderState
+from torchtitan_tst.data.state import NEW_STAGE, LoaderState
 from torchtitan_tst.data.tokenizer import Encoder
 from torchtitan_tst.errors import UsageError
 
 _PREFETCH = 8
-_SUPERPOSITION_WEIGHTS = "data.superposition_weights (or data.weights before the switch)"
 
 
 class RowLoader:
@@ -53,28 +52,31 @@ class RowLoader:
         self._first = self._continued(saved) if saved else LoaderState(span=plan.span)
         starts = range(rank * batch_size, plan.rows_per_step, batch_size * ranks)
         shares = [range(start, start + batch_size) for start in starts]
-        reader = RowReader(sources, encoder, plan, self._mixes, self._skips, data.seed, shares)
-        self._batches = Prefetcher(reader, _PREFETCH)
-        self._started = False
-        self._stop = weakref.finalize(self, reader.close)
+        self._reader = RowReader(sources, encoder, plan, self._mixes, self._skips, data.seed, shares)
+        self._batches: Prefetcher[torch.Tensor | UsageError] | None = None
+        self._consumed = self._first
+        self._closed = False
 
     def __iter__(self) -> Iterator[torch.Tensor]:
-        if not self._started:
+        if self._batches is None and not self._closed:
+            atexit.register(self._reader.close)
+            self._batches = Prefetcher(self._reader, _PREFETCH)
             start = {"step": self._first_step, "microbatch": 0, "state": self._first}
             self._batches.reset({"snapshot": start, "steps_since_snapshot": 0})
-            self._started = True
-        for rows in self._batches:
+        while self._batches is not None:
+            rows = next(self._batches)
             if isinstance(rows, UsageError):
                 raise rows
+            self._consumed = self._batches.state_dict()["snapshot"]["state"]
             yield rows
 
     def state_dict(self) -> dict[str, Any]:
         """Covers the batches that were handed out, not those read ahead. Take it between steps."""
-        state = self._batches.state_dict()["snapshot"]["state"] if self._started else self._first
+        state = self._consumed
         # A phase's weights are free to change until it begins.
         unused = {
-            "data.weights": not state.next_token_rows,
-            _SUPERPOSITION_WEIGHTS: not state.superposition_rows,
+            "weights": not state.next_token_rows,
+            "superposition_weights": not state.superposition_rows,
         }
         settings = {name: value for name, value in self._settings.items() if not unused.get(name)}
         return replace(state, settings=settings, skips=self._skips.ranges).flatten(self._rank)
@@ -98,7 +100,10 @@ class RowLoader:
         return lines
 
     def close(self) -> None:
-        self._stop()
+        self._closed = True
+        self._reader.close()
+        atexit.unregister(self._reader.close)
+        self._batches = None  # Dropping a Prefetcher is the only public way to end its thread.
 
     def _batches_between(self, done: int, step: int) -> int:
         return step - done + self._skips.between(done, step)
@@ -106,20 +111,18 @@ class RowLoader:
     def _order_settings(self, data: Data, encoder: Encoder, ranks: int) -> dict[str, Any]:
         sharded = [isinstance(source.content, ShardSet) for source in self._sources]
         settings: dict[str, Any] = {
-            KIND: "data.train" if data.train else "training.dataset",
-            "The tokenizer (model.hf_assets_path)": encoder.fingerprint,
-            "The content of data.train" if data.train else "training.dataset": [
-                source.fingerprint for source in self._sources
-            ],
-            "data.weights": self._mixes[1].weights,
-            _SUPERPOSITION_WEIGHTS: self._mixes[0].weights,
+            "kind": "data.train" if data.train else "training.dataset",
+            "tokenizer": encoder.fingerprint,
+            "files" if data.train else "dataset": [source.fingerprint for source in self._sources],
+            "weights": self._mixes[1].weights,
+            "superposition_weights": self._mixes[0].weights,
         }
         if data.train:
-            settings["data.seed"] = data.seed
+            settings["seed"] = data.seed
         if any(sharded):
-            settings["training.seq_len"] = self._plan.seq_len
+            settings["seq_len"] = self._plan.seq_len
         if not all(sharded):
-            settings["The number of data-parallel ranks, which only token shards let change,"] = ranks
+            settings["ranks"] = ranks
         return settings
 
     def _continued(self, saved: LoaderState) -> LoaderState:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from torchtitan_tst.data.manifest import write_whole
+from torchtitan_tst.data.manifest import draft_of, write_whole
 from torchtitan_tst.errors import UsageError
 
 _MAGIC = b"MMIDIDX\0\0"
@@ -49,13 +49,16 @@ class ShardWriter:
         self.lengths = array("i")
         self._code = 8 if vocab_size <= 2**16 else 4
         self._dtype = np.dtype(_DTYPES[self._code])
-        self._draft = path.with_name(f".{path.name}.partial")
-        self._draft.write_bytes(b"")
+        for abandoned in path.parent.glob(f".{path.name}.*"):
+            abandoned.unlink(missing_ok=True)
+        self._draft = draft_of(path)
+        self._draft.touch()
 
     def add(self, documents: list[np.ndarray]) -> None:
         if documents:
             tokens = np.concatenate(documents, dtype=self._dtype, casting="unsafe")
-            with self._draft.open("ab") as file:
+            with self._draft.open("r+b") as file:  # Fails if a second command has taken over the shard.
+                file.seek(0, os.SEEK_END)
                 file.write(tokens.data)
             self.lengths.extend(map(len, documents))
             self.tokens += len(tokens)
@@ -72,6 +75,6 @@ class ShardWriter:
         write_whole(
             self.path.with_suffix(".idx"), b"".join([header, lengths.data, offsets.data, boundaries.data])
         )
-        with self._draft.open("ab") as file:
+        with self._draft.open("r+b") as file:
             os.fsync(file.fileno())
         self._draft.replace(self.path)

@@ -40,7 +40,7 @@ class RowReader(BaseNode[torch.Tensor | UsageError]):
         self._mixes, self._skips, self._seed, self._shares = mixes, skips, seed, shares
         self._streams: dict[int, TokenStream] = {}
         self._busy = Lock()
-        self._closed = False
+        self._error: UsageError | None = None
 
     def reset(self, initial_state: dict[str, Any] | None = None) -> None:
         super().reset(initial_state)
@@ -62,17 +62,15 @@ class RowReader(BaseNode[torch.Tensor | UsageError]):
 
     def next(self) -> torch.Tensor | UsageError:
         with self._busy:
-            if self._closed:
-                raise StopIteration
             try:
-                return torch.from_numpy(self._next_rows())
+                return self._error or torch.from_numpy(self._next_rows())
             except UsageError as error:
-                self._closed = True
+                self._error = error
                 return error
 
     def close(self) -> None:
         """Waits for the read under way, so that no thread is inside a library when Python exits."""
-        self._closed = True
+        self._error = UsageError("The loader is closed.")
         with self._busy:
             for stream in self._streams.values():
                 stream.close()

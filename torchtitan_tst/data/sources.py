@@ -11,8 +11,9 @@ from pathlib import Path
 from torchtitan_tst.data.config import Data
 from torchtitan_tst.data.documents import TextFile, batched, read_documents
 from torchtitan_tst.data.files import find_shards, find_text, on_hub, refuse_repeats
-from torchtitan_tst.data.formats import open_shard
+from torchtitan_tst.data.formats import Shard, open_shard
 from torchtitan_tst.data.manifest import finished_manifest
+from torchtitan_tst.data.provenance import check_provenance
 from torchtitan_tst.data.shards import ShardSet
 from torchtitan_tst.data.stream import CHUNK, FileTexts, Texts
 from torchtitan_tst.data.tokenizer import Encoder
@@ -36,7 +37,7 @@ def open_sources(data: Data, encoder: Encoder, vocab_size: int, rank: int, ranks
     _check_weights(data)
     groups = [[entry] for entry in data.train] if data.weights else [data.train]
     found = [find_all("data.train", entries) for entries in groups]
-    paths = [path for shards, texts in found for path in (*shards, *(file.path for file in texts))]
+    paths = [path for shards, texts in found for path in _paths(shards, texts)]
     refuse_repeats(paths, "data.train")
     _refuse_leak(data, paths)
     sources = []
@@ -76,10 +77,13 @@ def open_shards(
     """Refuses shards that are truncated, unfinished or from another tokenizer."""
     manifest_of = cache(finished_manifest)
     shards = []
+    foreign: dict[Path, list[Shard]] = {}
     for path in paths:
         manifest = manifest_of(path.parent)
         shards.append(shard := open_shard(path, data.dtype))
         if manifest is None:
+            if shard.tokens and data.check_tokenizer:
+                foreign.setdefault(path.parent, []).append(shard)
             continue
         if manifest.tokenizer["fingerprint"] != encoder.fingerprint:
             raise UsageError(
@@ -88,10 +92,23 @@ def open_shards(
             )
         if manifest.shards.get(path.name) != shard.tokens:
             raise UsageError(f"{path} is not the shard that its folder's manifest lists. Tokenize it again.")
-    opened = ShardSet(shards, min(vocab_size, encoder.vocab_size), open_files)
+    limit = id_limit(data, encoder, vocab_size)
+    # A folder is taken to have one origin. Checking a spread of them keeps start-up short.
+    for group in list(foreign.values())[:: 1 + len(foreign) // 32]:
+        check_provenance(ShardSet(group, limit, 1), encoder)
+    opened = ShardSet(shards, limit, open_files)
     if not opened.tokens:
         raise UsageError(f"{paths[0]} holds no tokens.")
     return opened
+
+
+def id_limit(data: Data, encoder: Encoder, vocab_size: int) -> int:
+    """A model's vocabulary is often padded, and an id in the padding is another tokenizer's."""
+    return min(vocab_size, encoder.vocab_size) if data.check_tokenizer else vocab_size
+
+
+def _paths(shards: Iterable[Path], texts: Iterable[TextFile]) -> list[str]:
+    return [*map(str, shards), *(file.path for file in texts)]
 
 
 def _check_weights(data: Data) -> None:
@@ -108,12 +125,11 @@ def _check_weights(data: Data) -> None:
             )
 
 
-def _refuse_leak(data: Data, train: Sequence[str | Path]) -> None:
+def _refuse_leak(data: Data, train: Sequence[str]) -> None:
     """A folder or glob can take in the held-out files by accident. An entry in both lists is no accident."""
     entries = [entry for entry in data.validation if entry not in data.train and not on_hub(entry)]
-    shards, texts = find_all("data.validation", entries)
     trained = {os.path.realpath(path) for path in train}
-    for path in (*shards, *(file.path for file in texts)):
+    for path in _paths(*find_all("data.validation", entries)):
         if os.path.realpath(path) in trained:
             raise UsageError(
                 f"data.train takes in {path}, which data.validation holds out. Narrow data.train."

@@ -10,7 +10,18 @@ from torchtitan_tst.errors import UsageError
 
 VERSION = 1
 KEY = "order"
-KIND = "Where the data comes from"
+SETTINGS = {
+    "kind": "Where the data comes from",
+    "tokenizer": "The tokenizer (model.hf_assets_path)",
+    "files": "The content of data.train",
+    "dataset": "training.dataset",
+    "weights": "data.weights",
+    "superposition_weights": "data.superposition_weights (or data.weights before the switch)",
+    "seed": "data.seed",
+    "seq_len": "training.seq_len",
+    "ranks": "The number of data-parallel ranks, which only token shards let change,",
+}
+"""What decides the order: the key that is saved, and the name that a user knows it by."""
 NEW_STAGE = (
     "Restore it, or to start on new data from this checkpoint, run with "
     "--checkpoint.exclude_from_loading dataloader until the next one is saved."
@@ -20,7 +31,7 @@ NEW_STAGE = (
 @dataclass(frozen=True)
 class LoaderState:
     settings: dict[str, Any] = field(default_factory=dict)
-    """Whatever has decided the order so far, under the name that a user knows it by."""
+    """The values of `SETTINGS` that have decided the order so far."""
     skips: list[tuple[int, int]] = field(default_factory=list)
     superposition_rows: int = 0
     next_token_rows: int = 0
@@ -51,5 +62,5 @@ class LoaderState:
         for name, saved in self.settings.items():
             if (now := settings.get(name, saved)) != saved:
                 raise UsageError(
-                    f"{name} has changed since the checkpoint: {saved} then, {now} now. {NEW_STAGE}"
+                    f"{SETTINGS[name]} has changed since the checkpoint: {saved} then, {now} now. {NEW_STAGE}"
                 )

@@ -1,7 +1,7 @@
 """`tst tokenize`: text in, Megatron shards and a manifest out.
 
 tokenize(inputs, tokenizer, out, *, text_field="text", validation_fraction=0.0, validation_out=None,
-         shard_tokens=2**28, task=0, tasks=1, progress=None) -> list[Manifest]
+         shard_tokens=2**28, task=0, tasks=1, processes=1, progress=None) -> list[Manifest]
 """
 
 import json
@@ -26,6 +26,7 @@ from torchtitan_tst.data.manifest import (
 )
 from torchtitan_tst.data.parts import Job, Part, digest, split_into_parts
 from torchtitan_tst.data.tokenizer import TOKENIZER_FILES, load_encoder, resolve_tokenizer
+from torchtitan_tst.data.workers import run_in_processes
 from torchtitan_tst.errors import UsageError
 
 
@@ -40,6 +41,7 @@ def tokenize(
     shard_tokens: int = 2**28,
     task: int = 0,
     tasks: int = 1,
+    processes: int = 1,
     progress: Callable[[float, int], None] | None = None,
 ) -> list[Manifest]:
     """Tokenize `inputs` into `out`, or finish doing so. `tokenizer` is a folder or a hub name.
@@ -48,6 +50,8 @@ def tokenize(
     task's input that is done, and the tokens it has written. Returns the manifest of `out` and then of any
     held-out folder, or nothing if other tasks have work left.
     """
+    if min(shard_tokens, processes) < 1:
+        raise UsageError("--shard-tokens and --processes must be at least 1.")
     if not 0 <= task < tasks:
         raise UsageError(f"--task is {task} and --tasks is {tasks}. Tasks count from 0 to one below --tasks.")
     job = Job(
@@ -84,8 +88,11 @@ def tokenize(
     described |= {name: getattr(encoder, name) for name in ("bos_id", "eos_id", "prefix", "suffix")}
     try:
         _claim(job, settings)
-        for part in mine:
-            part.run(job, encoder, advance)
+        if min(processes, len(mine)) > 1:
+            run_in_processes(mine, job, tokenizer_folder, min(processes, len(mine)), advance)
+        else:
+            for part in mine:
+                part.run(job, encoder, advance)
         return _finish(job, parts, Manifest(described, job_digest, 0, 0, 0, {}), tokenizer_folder)
     except OSError as error:
         raise UsageError(f"Cannot write to {out}: {error}. Put that right, and run this again.") from error

@@ -46,7 +46,7 @@ class Encoder(Protocol):
         """Each document's tokens, with its BOS and EOS."""
 
     def retokenize(self, ids: list[int]) -> list[int]:
-        """The tokens of the text that `ids` spell, with no BOS or EOS added."""
+        """The tokens of the text that `ids` spell, or `ids` if the tokenizer cannot spell them."""
 
 
 @dataclass(frozen=True)
@@ -96,6 +96,8 @@ class BatchEncoder:
         return [np.concatenate([*parts, suffix]) for parts in documents]
 
     def retokenize(self, ids: list[int]) -> list[int]:
+        if self.tokenizer.decoder is None:
+            return ids
         return self._ids(self.tokenizer.decode(ids, skip_special_tokens=False))
 
     def _ids(self, text: str) -> list[int]:

@@ -13,7 +13,7 @@ from torchtitan_tst.data.documents import read_documents
 from torchtitan_tst.data.loader import RowLoader
 from torchtitan_tst.data.plan import ReadPlan
 from torchtitan_tst.data.skips import Skips
-from torchtitan_tst.data.sources import find_all, open_shards, open_sources
+from torchtitan_tst.data.sources import find_all, id_limit, open_shards, open_sources
 from torchtitan_tst.data.state import KEY, NEW_STAGE, LoaderState
 from torchtitan_tst.data.validation import ValidationRows
 from torchtitan_tst.errors import UsageError
@@ -116,7 +116,7 @@ def validation_rows(
         open_shards(paths, data, encoder, vocab_size, 1).shards if paths else [],
         texts,
         encoder,
-        vocab_size=min(vocab_size, encoder.vocab_size),
+        vocab_size=id_limit(data, encoder, vocab_size),
         seq_len=validation.seq_len,
         batch_size=validation.local_batch_size,
         limit=None if validation.steps == -1 else validation.steps * validation.local_batch_size,

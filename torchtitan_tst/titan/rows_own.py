@@ -9,7 +9,7 @@ from torchtitan.components.dataloader import BaseDataLoader
 
 from torchtitan_tst.data.plan import ReadPlan
 from torchtitan_tst.data.skips import Skips
-from torchtitan_tst.data.state import KEY, KIND, NEW_STAGE, LoaderState
+from torchtitan_tst.data.state import KEY, NEW_STAGE, LoaderState
 from torchtitan_tst.errors import UsageError
 
 Batch = tuple[dict[str, torch.Tensor], torch.Tensor]
@@ -30,7 +30,7 @@ class OwnRows:
     ) -> None:
         self._loader, self._plan, self._skips = loader, plan, skips
         self._microbatches, self._rank = microbatches, rank
-        self._settings = {KIND: "the train spec's loader", "The number of data-parallel ranks": ranks}
+        self._settings = {"kind": "the train spec's loader", "ranks": ranks}
         self._first_step = 0
 
     def start_at(self, step: int, lookup: Callable[[str], Any] | None) -> None:

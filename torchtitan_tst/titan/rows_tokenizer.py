@@ -32,7 +32,7 @@ class OwnEncoder:
         ]
 
     def retokenize(self, ids: list[int]) -> list[int]:
-        return self.tokenizer.encode(self.tokenizer.decode(ids), add_bos=False, add_eos=False)
+        return ids  # Nothing says that its `decode` undoes its `encode`.
 
 
 def as_encoder(tokenizer: BaseTokenizer | None, vocab_size: int) -> Encoder:

@@ -1,0 +1,217 @@
+"""Time the data path beside its rivals.
+
+    python benchmarks/data.py loader|tokenize|text|memory --text FOLDER_OR_GLOB --tokenizer NAME_OR_DIR
+    python benchmarks/data.py scale
+
+`--text` is JSON Lines. Rivals take turns, and the best of `--repeats` runs of each is shown.
+"""
+
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal
+
+import tyro
+
+from torchtitan_tst.data.documents import batched, read_documents
+from torchtitan_tst.data.files import find_text
+from torchtitan_tst.data.tokenize import tokenize
+from torchtitan_tst.data.tokenizer import load_encoder, resolve_tokenizer
+
+LENGTH, BAG, BATCH = 4096, 6, 8
+MEGABYTES = 50
+"""How much of the text to use."""
+
+
+def race(rivals: dict[str, Callable[[], float]], repeats: int) -> None:
+    """Each rival returns its tokens a second. Speeds are shown relative to the first."""
+    best = dict.fromkeys(rivals, 0.0)
+    for _ in range(repeats):
+        for name, rival in rivals.items():
+            best[name] = max(best[name], rival())
+    for name, rate in best.items():
+        print(f"{name:<44}{rate / 1e6:9.2f}M tokens/s {rate / next(iter(best.values())):9.2f}x")
+
+
+def speed(work: Callable[[], int]) -> float:
+    start = time.perf_counter()
+    return work() / (time.perf_counter() - start)
+
+
+def job(text: Path | None = None, **data: Any) -> Any:
+    from torchtitan.config import JobConfig
+
+    from torchtitan_tst.data.config import Data
+
+    config = JobConfig()
+    config.training.seq_len, config.training.local_batch_size = LENGTH, BATCH
+    config.training.dataset_path, config.data = text and str(text), Data(**data)
+    return config
+
+
+def drain(batches: Iterable[Any], count: int) -> float:
+    """Tokens a second, from the first request on. A loader's construction is not timed."""
+    return speed(lambda: sum(batch.numel() for batch in islice(batches, count)))
+
+
+def ours(config: Any, tokenizer: Any, count: int, switch_step: int = 10**9) -> Callable[[], float]:
+    from torchtitan.hf_datasets.text_datasets import build_text_dataloader
+
+    from torchtitan_tst.data.plan import ReadPlan
+    from torchtitan_tst.titan.rows import train_rows
+
+    plan = ReadPlan(LENGTH, BATCH, count, switch_step, BAG)
+    fresh = {
+        "dp_rank": 0,
+        "dp_world_size": 1,
+        "step": 0,
+        "saved": None,
+        "stock_builder": build_text_dataloader,
+    }
+
+    def read() -> float:
+        with closing(train_rows(config, tokenizer, plan, vocab_size=2**20, **fresh)) as rows:
+            return drain(rows, count)
+
+    return read
+
+
+def loaders(mode: str, text: Path, folder: Path, work: Path, repeats: int) -> None:
+    from torchtitan.components.tokenizer import HuggingFaceTokenizer
+    from torchtitan.hf_datasets.text_datasets import build_text_dataloader
+
+    tokenizer = HuggingFaceTokenizer(str(folder))
+
+    def stock() -> float:
+        return drain((labels for _, labels in build_text_dataloader(1, 0, tokenizer, job(text))), 60)
+
+    rivals = {"TorchTitan's loader": stock}
+    if mode == "text":
+        rivals["training.dataset, s=6"] = ours(job(text), tokenizer, 60)
+        rivals["data.train on text, s=6"] = ours(job(train=[str(text)]), tokenizer, 60)
+    else:
+        tokenize([text], folder, work / "tokens", shard_tokens=2**19)
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        shards = sorted(map(str, (work / "tokens").glob("*.bin")))
+        mixed = job(train=shards, weights=list(range(1, len(shards) + 1)))
+        rivals["shards, s=6"] = ours(job(train=shards), tokenizer, 8000)
+        rivals[f"shards, s=6, a mix of {len(shards)} sources"] = ours(mixed, tokenizer, 8000)
+        rivals["shards, next-token rows"] = ours(job(train=shards), tokenizer, 8000, switch_step=1)
+    race(rivals, repeats)
+
+
+def tokenizing(documents: list[str], text: Path, folder: Path, work: Path, repeats: int) -> None:
+    """The bare tokenizer is loaded, has its text in memory, and writes nothing."""
+    bare, chunks = load_encoder(folder).tokenizer, list(batched(documents, len, 2**23))
+
+    def batches(encode: Callable[..., list[Any]]) -> int:
+        return sum(len(one) for chunk in chunks for one in encode(chunk, add_special_tokens=False))
+
+    rivals = {
+        "encode_batch_fast": lambda: speed(lambda: batches(bare.encode_batch_fast)),
+        "encode_batch": lambda: speed(lambda: batches(bare.encode_batch)),
+        "tst tokenize": lambda: speed(lambda: tokenize([text], folder, tempfile.mkdtemp(dir=work))[0].tokens),
+    }
+    race(rivals, repeats)
+
+
+def memory(documents: list[str], folder: Path, work: Path) -> None:
+    whole = "\n\n".join(documents)
+    inputs = {
+        "the text": documents,
+        "ten times the text, in one file": documents * 10,
+        "one document": [(whole * (10**8 // len(whole) + 1))[: 10**8]],
+    }
+    for number, (name, texts) in enumerate(inputs.items()):
+        path = write_text(work / f"memory-{number}", texts)
+        arguments = f"[{str(path)!r}], {str(folder)!r}, {f'{path}-tokens'!r}"
+        # A child's ru_maxrss starts at its parent's, so the child reads its own peak.
+        code = (
+            f"from torchtitan_tst.data.tokenize import tokenize; tokenize({arguments});"
+            "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+        )
+        peak = int(subprocess.check_output([sys.executable, "-c", code]))
+        print(f"{name:<34}{sum(map(len, texts)) / 1e6:6.0f}M characters: peak memory {peak / 1024:.0f} MiB")
+
+
+def scale(work: Path) -> None:
+    """Sparse files stand for the corpus. Memory is the growth of the resident set."""
+    from tokenizers import Tokenizer, models
+
+    from torchtitan_tst.data.config import Data
+    from torchtitan_tst.data.loader import RowLoader
+    from torchtitan_tst.data.plan import ReadPlan
+    from torchtitan_tst.data.sources import open_sources
+    from torchtitan_tst.data.state import LoaderState
+    from torchtitan_tst.data.tokenizer import BatchEncoder
+
+    def resident() -> float:
+        return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
+
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+    encoder = BatchEncoder.wrap(Tokenizer(models.WordLevel({"?": 0}, "?")), None, None)
+    baseline = resident()
+    for shards, each in (4, 500_000_000), (4000, 500_000), (4000, 500_000_000):
+        folder = work / f"{shards}x{each}"
+        folder.mkdir()
+        for number in range(shards):
+            with (folder / f"{number}.bin").open("wb") as file:
+                file.truncate(4 * each)
+        data, plan = Data(train=[str(folder)], dtype="uint32"), ReadPlan(LENGTH, BATCH, 10**9, 10**9, BAG)
+        for step in 0, 10**7:
+            start = time.perf_counter()
+            saved = LoaderState(superposition_rows=step * BATCH, span=BAG)
+            sources = open_sources(data, encoder, 1, 0, 1)
+            with closing(
+                RowLoader(sources, data, encoder, plan, batch_size=BATCH, step=step, saved=saved)
+            ) as rows:
+                drain(rows, 1)
+                seconds = time.perf_counter() - start
+                drain(rows, 1000)
+                print(
+                    f"{shards * each / 1e9:5.0f}B tokens in {shards:4} shards, step {step:>10,}: "
+                    f"first batch in {seconds:.2f} s; after 1,000 more, {resident() - baseline:+.0f} MiB, "
+                    f"{len(os.listdir('/proc/self/fd'))} open files"
+                )
+
+
+def write_text(folder: Path, documents: list[str]) -> Path:
+    folder.mkdir()
+    with (folder / "train.jsonl").open("w") as file:
+        file.writelines(json.dumps({"text": text}) + "\n" for text in documents)
+    return folder
+
+
+def main(
+    mode: Literal["loader", "tokenize", "text", "memory", "scale"],
+    /,
+    text: str = "",
+    tokenizer: str = "HuggingFaceTB/SmolLM2-135M",
+    repeats: int = 2,
+) -> None:
+    with tempfile.TemporaryDirectory() as name:
+        work = Path(name)
+        if mode == "scale":
+            return scale(work)
+        os.environ["HF_DATASETS_CACHE"] = str(work / "cache")
+        folder = resolve_tokenizer(tokenizer)
+        every = (document for file in find_text(text) for document in read_documents(file, "text"))
+        documents = next(batched(every, len, MEGABYTES * 10**6))
+        if mode == "memory":
+            return memory(documents, folder, work)
+        sample = write_text(work / "text", documents)
+        if mode == "tokenize":
+            return tokenizing(documents, sample, folder, work, repeats)
+        return loaders(mode, sample, folder, work, repeats)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
