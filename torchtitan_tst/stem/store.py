@@ -1,0 +1,95 @@
+"""This rank's columns of every table, with their AdamW state. Rows are brought up to date only when read."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchtitan_tst.devices import large_empty
+from torchtitan_tst.errors import UsageError
+from torchtitan_tst.stem import adamw
+from torchtitan_tst.stem.adamw import Table
+from torchtitan_tst.stem.exchange import to_device
+from torchtitan_tst.stem.idle import FIRST_MOMENT, SECOND_MOMENT, IdleSteps
+
+VERSION = 1
+BYTES_PER_ELEMENT = 12  # the weight and two moments
+DRAW_COLUMNS = 32
+SETTLE_ELEMENTS = 1 << 24
+
+
+class Store:
+    def __init__(self, tables: dict[int, Table], betas: tuple[float, float], eps: float) -> None:
+        self.tables = tables
+        self.idle = IdleSteps(betas, eps)
+        first = next(iter(tables.values())).weight
+        (self.vocab, self.columns), self.device = first.shape, first.device
+        self.clocks = np.zeros(self.vocab, np.int64)  # the step of each row's last update
+
+    @classmethod
+    def zeros(
+        cls,
+        layers: Sequence[int],
+        vocab: int,
+        columns: int,
+        device: torch.device,
+        betas: tuple[float, float],
+        eps: float,
+    ) -> "Store":
+        def zeros() -> Tensor:
+            return large_empty(vocab, columns, torch.float32, device).zero_()
+
+        return cls({layer: Table(zeros(), zeros(), zeros()) for layer in layers}, betas, eps)
+
+    def draw(self, width: int, columns: range, scale: float, seed: int, device: torch.device) -> None:
+        """Xavier-normal values for these columns of a `width`-wide table, the same however it is split."""
+        std = scale * math.sqrt(2 / (self.vocab + width))
+        generator = torch.Generator(device)
+        for layer, table in self.tables.items():
+            for block in range(columns.start // DRAW_COLUMNS, -(-columns.stop // DRAW_COLUMNS) if std else 0):
+                generator.manual_seed(int(np.random.SeedSequence([seed, layer, block]).generate_state(1)[0]))
+                values = torch.randn(self.vocab, DRAW_COLUMNS, generator=generator, device=device) * std
+                first = block * DRAW_COLUMNS - columns.start
+                target = table.weight[:, max(first, 0) : first + DRAW_COLUMNS]
+                target.copy_(values[:, max(-first, 0) :][:, : target.shape[1]])
+
+    def address(self, ids: np.ndarray) -> tuple[Tensor, Tensor]:
+        """The ids and coefficients by which `adamw` reads and updates these rows."""
+        return to_device(ids, self.device), to_device(self.idle.coefficients(self.clocks[ids]), self.device)
+
+    def current(self, layer: int, ids: np.ndarray) -> Tensor:
+        rows = torch.empty(len(ids), self.columns, device=self.device)
+        adamw.read(self.tables[layer], *self.address(ids), rows)
+        return rows
+
+    def settle(self) -> None:
+        """Bring every row up to date in place, so that the weights can be used without the moments."""
+        for ids in np.array_split(np.arange(self.vocab), 1 + self.vocab * self.columns // SETTLE_ELEMENTS):
+            chosen, coefficients = self.address(ids)
+            rows = torch.empty(len(ids), self.columns, device=self.device)
+            for table in self.tables.values():
+                adamw.read(table, chosen, coefficients, rows)
+                table.weight[chosen] = rows
+                table.exp_avg[chosen] *= coefficients[:, FIRST_MOMENT, None]
+                table.exp_avg_sq[chosen] *= coefficients[:, SECOND_MOMENT, None]
+        self.clocks[:] = self.idle.step
+
+    def clock_state(self) -> dict[str, Any]:
+        """With the tables and moments, all that a checkpoint needs. Every rank has the same."""
+        return {
+            "version": VERSION,
+            "betas": tuple(self.idle.betas),
+            "eps": self.idle.eps,
+            "clocks": torch.from_numpy(self.clocks.copy()),
+            "history": torch.from_numpy(self.idle.history.copy()),
+        }
+
+    def load_clock_state(self, state: dict[str, Any]) -> None:
+        if state["version"] > VERSION:
+            raise UsageError("These tables were saved by a newer torchtitan-tst. Upgrade it to open them.")
+        self.idle = IdleSteps(state["betas"], state["eps"])
+        self.idle.restore(state["history"].numpy())
+        self.clocks = state["clocks"].numpy().copy()
