@@ -5,6 +5,7 @@ and refuse a resume that would go wrong, before any weights are allocated.
 """
 
 import re
+import shutil
 import warnings
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +14,8 @@ from typing import Any
 
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import STORAGE_TYPES
+
+from torchtitan_tst.errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -46,3 +49,55 @@ def saved_steps(folder: Path) -> dict[int, Path]:
         and ((path / ".metadata").is_file() or (path / "model.safetensors.index.json").is_file())
     }
     return dict(sorted(found.items()))
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The checkpoint that TorchTitan is about to load."""
+
+    saved: SavedState
+    weights_only: bool
+    foreign: bool  # it belongs to another run
+
+
+def checkpoint_folder(config: Any) -> Path:
+    return Path(config.job.dump_folder, config.checkpoint.folder)
+
+
+def find_origin(config: Any) -> Origin | None:
+    """None for random weights, and for Hugging Face's."""
+    checkpoint, folder = config.checkpoint, checkpoint_folder(config)
+    if not checkpoint.enable:
+        return None
+    if own := saved_steps(folder):
+        step = max(own) if checkpoint.load_step == -1 else checkpoint.load_step
+        if step not in own:
+            raise UsageError(f"checkpoint.load_step = {step}, but {folder} has steps {sorted(own)}.")
+        if not (own[step] / ".metadata").is_file():
+            raise UsageError(f"{own[step]} is the export of a finished run. Use a new job.dump_folder.")
+        return Origin(SavedState(own[step]), weights_only=step == 0, foreign=False)
+    if checkpoint.load_step != -1:
+        raise UsageError(f"checkpoint.load_step = {checkpoint.load_step}, but {folder} has no checkpoint.")
+    if not checkpoint.initial_load_path:
+        return None
+    path = Path(checkpoint.initial_load_path)
+    wanted = "*.safetensors" if checkpoint.initial_load_in_hf else ".metadata"
+    if not any(path.glob(wanted)):
+        raise UsageError(
+            f"checkpoint.initial_load_path = {str(path)!r} is not a complete checkpoint: it has no {wanted}. "
+            "Name a folder such as RUN/checkpoint/step-1000."
+        )
+    if checkpoint.initial_load_in_hf:
+        return None
+    return Origin(SavedState(path), weights_only=checkpoint.initial_load_model_only, foreign=True)
+
+
+def remove_unfinished_saves(folder: Path) -> None:
+    """Delete what a killed save left. TorchTitan would count it as a checkpoint, and skip the initial load."""
+    complete = set(saved_steps(folder).values())
+    for path in folder.glob("step-*"):
+        is_dcp = path.is_dir() and all(file.suffix in (".distcp", ".tmp") for file in path.iterdir())
+        if path not in complete and is_dcp:
+            shutil.rmtree(path)
+    if folder.is_dir() and not folder.is_symlink() and not any(folder.iterdir()):
+        folder.rmdir()

@@ -1,0 +1,118 @@
+"""Every layout gives one rank's losses and gradient norms, across the switch."""
+
+import pytest
+
+PLAIN_ATTENTION = {"job.custom_config_module": "tests.titan.plain_attention"}
+LLAMA = {"model.ffn_dim": 46}  # no multiple of 4, so that table shards are uneven
+QWEN = {"model.name": "qwen3", "model.n_kv_heads": 2, "model.head_dim": 8, "model.ffn_dim": 48}
+EXPERTS = {"model.num_experts": 4, "model.top_k": 2, "model.n_layers": 2}
+MODELS = {
+    "llama": LLAMA,
+    "tied-qwen": QWEN,
+    "stem": {**LLAMA, "stem.layers": "1/2", "training.max_norm": 0.001},
+    "stem-next-token": {**LLAMA, "stem.layers": "1/2", "superposition.bag_size": 1},
+    "stem-gate": {**LLAMA, "stem.layers": "0,2", "stem.mode": "gate", "superposition.sides": "input"},
+    "stem-add-tied": {**QWEN, "stem.layers": "all", "stem.mode": "add", "superposition.sides": "output"},
+    "qwen-moe": {**QWEN, **EXPERTS, "model.flavor": "debugmodel_moe", "model.expert_dim": 16},
+    "hash-moe": {**QWEN, "model.flavor": "hash-moe-350m", "model.num_experts": 4},
+    "llama4": {**EXPERTS, "model.name": "llama4", "model.ffn_dim": 32, "model.top_k": 1},
+    "deepseek": {**EXPERTS, "model.name": "deepseek_v3", "model.ffn_dim": 32, "model.expert_dim": 16},
+    "gpt-oss": {
+        **PLAIN_ATTENTION,
+        **EXPERTS,
+        "model.name": "gpt_oss",
+        "model.n_kv_heads": 2,
+        "model.expert_dim": 16,
+    },
+    "flex": {**PLAIN_ATTENTION, **LLAMA, "model.attn_type": "flex", "model.attn_mask_type": "block_causal"},
+}
+REPLICATE = {"parallelism.data_parallel_replicate_degree": 2}
+TP = {"parallelism.tensor_parallel_degree": 2}
+PP = {"parallelism.pipeline_parallel_degree": 2}
+CP = {**PLAIN_ATTENTION, "parallelism.context_parallel_degree": 2}
+HOST = {"stem.placement": "host"}
+LAYOUTS = {
+    "no-accumulation": (1, {"training.local_batch_size": 8, "activation_checkpoint.mode": "none"}),
+    "op-checkpointing": (1, {"activation_checkpoint.selective_ac_option": "op"}),
+    "fsdp": (2, {}),
+    "fsdp-resharding": (2, {"parallelism.fsdp_reshard_after_forward": "always"}),
+    "fsdp-compiled": (2, {"compile.enable": True, "compile.backend": "aot_eager"}),
+    "fsdp4": (4, {}),
+    "ddp": (2, REPLICATE),
+    "hsdp": (4, REPLICATE),
+    "tp": (2, TP),
+    "tp-fsdp": (4, TP),
+    "cp": (2, CP),
+    "cp-fsdp": (4, CP),
+    "pp": (2, PP),
+    "pp-interleaved": (2, {**PP, "parallelism.pipeline_parallel_schedule": "Interleaved1F1B"}),
+    "pp-fsdp": (4, PP),
+    "pp-tp": (4, {**PP, **TP}),
+    "ep": (2, {"parallelism.expert_parallel_degree": 2}),
+    "host": (1, HOST),
+    "host-hsdp": (4, {**HOST, **REPLICATE}),
+}
+QUICK = {
+    "llama": "no-accumulation fsdp fsdp-resharding ddp tp-fsdp cp pp",
+    "tied-qwen": "fsdp tp",
+    "stem": "op-checkpointing fsdp fsdp-compiled ddp hsdp tp-fsdp cp host",
+    "stem-next-token": "fsdp host-hsdp",
+    "stem-gate": "fsdp",
+    "stem-add-tied": "fsdp",
+    "qwen-moe": "ep",
+    "hash-moe": "fsdp",
+    "llama4": "fsdp",
+    "deepseek": "pp",
+    "gpt-oss": "fsdp",
+    "flex": "fsdp",
+}
+SLOW = {
+    "llama": "op-checkpointing fsdp-compiled hsdp tp cp-fsdp pp-interleaved pp-fsdp pp-tp",
+    "tied-qwen": "fsdp-resharding fsdp-compiled ddp hsdp tp-fsdp cp",
+    "stem": "no-accumulation fsdp4 tp cp-fsdp host-hsdp",
+    "stem-next-token": "hsdp host",
+    "stem-gate": "tp",
+    "stem-add-tied": "tp-fsdp",
+    "qwen-moe": "fsdp ddp tp",
+    "hash-moe": "ep",
+    "llama4": "ep pp",
+    "deepseek": "fsdp ep tp",
+    "gpt-oss": "ep",
+    "flex": "pp",
+}
+CASES = [
+    pytest.param(model, layout, marks=marks)
+    for table, marks in ((QUICK, []), (SLOW, [pytest.mark.slow]))
+    for model, layouts in table.items()
+    for layout in layouts.split()
+]
+
+
+@pytest.mark.parametrize(("model", "layout"), CASES)
+def test_matches_one_rank(train, model, layout):
+    settings, (nproc, changes) = MODELS[model], LAYOUTS[layout]
+    if layout.startswith("pp"):  # each stage draws its weights from a seed of its own
+        seed = train.once({**settings, "checkpoint.create_seed_checkpoint": True})
+        changes = {**changes, "checkpoint.initial_load_path": seed.checkpoint(0)}
+    changes = {"validation.local_batch_size": 2, "checkpoint.load_only": True, **changes}
+    train({**settings, **changes}, nproc=nproc).assert_close_to(train.once(settings), rel=1e-4)
+
+
+def test_varlen_and_flex_mask_the_same_documents(train):
+    flex = train.once(MODELS["flex"])
+    train({**MODELS["flex"], "model.attn_type": "varlen"}).assert_close_to(flex)
+    assert flex.column("loss")[0] != train.once(LLAMA).column("loss")[0]
+
+
+def test_qwen_experts_are_balanced_and_their_load_is_logged(train):
+    run = train.once(MODELS["qwen-moe"])
+    assert run.state(6)["layers.0.moe.expert_bias"].abs().max() > 0
+    assert all(0 <= line["expert_load_min"] < 1 < line["expert_load_max"] <= 2 for line in run.lines)
+
+
+@pytest.mark.parametrize("nproc", [1, 2])
+def test_bf16_stays_near_fp32(train, nproc):
+    settings = MODELS["stem"]
+    run = train({**settings, "training.mixed_precision_param": "bfloat16"}, nproc=nproc)
+    run.assert_close_to(train.once(settings), rel=0.05)
+    assert run.column("loss") != train.once(settings).column("loss")

@@ -1,0 +1,150 @@
+"""Read a run's config through TorchTitan, and turn what it lets pass into clear errors."""
+
+import difflib
+import tomllib
+import types
+import typing
+import warnings
+from dataclasses import dataclass, field, fields, is_dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+from torchtitan.config import ConfigManager
+from torchtitan.config import job_config as stock
+
+from torchtitan_tst.errors import UsageError
+from torchtitan_tst.titan import sections
+
+Config: TypeAlias = Any  # TorchTitan merges the config's class at run time
+
+
+@dataclass
+class Model(sections.Shape, stock.Model):
+    pass
+
+
+@dataclass
+class Checkpoint(stock.Checkpoint):
+    enable: bool = True
+    """Whether to save checkpoints, and resume from the latest."""
+
+    last_save_model_only: bool = False
+    """Save only the weights at the last step. The run then cannot be continued."""
+
+
+@dataclass
+class TrainerConfig(sections.JobConfig, stock.JobConfig):
+    """Train with TorchTitan, token superposition and STEM."""
+
+    model: Model = field(default_factory=Model)
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
+
+
+class _Manager(ConfigManager):
+    def _maybe_load_toml(self, args: list[str]) -> dict[str, Any] | None:
+        for flag, value in zip(args, [*args[1:], ""], strict=True):
+            name, equals, inline = flag.partition("=")
+            if name in ("--job.config_file", "--job.config-file"):
+                return read_toml(inline if equals else value)
+        return None
+
+    def _dict_to_dataclass(self, cls: Any, data: dict[str, Any]) -> Any:
+        if issubclass(cls, stock.JobConfig):
+            _check_values(cls, data)
+        return super()._dict_to_dataclass(cls, data)
+
+
+def load_config(args: list[str], config_cls: type = TrainerConfig) -> Config:
+    """The config that TorchTitan's command-line arguments give."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="tyro")  # it warns of an int where a float is declared
+        try:
+            return _Manager(config_cls).parse_args(args)
+        except (AssertionError, ModuleNotFoundError) as error:
+            raise UsageError(f"The config was refused: {error}") from error
+
+
+def read_toml(path: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(Path(path).read_text("utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"Cannot read the config file {path}: {error.strerror}.") from error
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise UsageError(f"{path} is not valid TOML in UTF-8: {error}") from error
+
+
+def settle(config: Config) -> None:
+    """Check the plugin's sections, whichever entry point read them, and resolve what depends on others."""
+    for section in fields(sections.JobConfig):
+        assert isinstance(section.type, type)
+        values = getattr(config, section.name)
+        known = {key.name: getattr(values, key.name) for key in fields(section.type)}
+        _check_values(section.type, known, f"{section.name}.")
+    _let_a_flag_replace_the_length(config)
+
+    training, validation, checkpoint = config.training, config.validation, config.checkpoint
+    if config.data.validation and not validation.enable:
+        validation.enable, validation.freq = True, training.steps
+        validation.local_batch_size, validation.seq_len = training.local_batch_size, training.seq_len
+    validation.seq_len = min(validation.seq_len, training.seq_len)  # RoPE is built no longer than that
+    if checkpoint.create_seed_checkpoint or checkpoint.last_save_in_hf:
+        checkpoint.last_save_model_only = True
+    # The fused head needs the head's weight as it is.
+    for converter in (config.quantize.linear.float8, config.quantize.linear.mx):
+        if "output" not in converter.filter_fqns:
+            converter.filter_fqns = [*converter.filter_fqns, "output"]
+
+
+def _let_a_flag_replace_the_length(config: Config) -> None:
+    section = config.superposition
+    if section.ratio is None or section.steps is None or not config.job.config_file:
+        return
+    in_file = read_toml(config.job.config_file).get("superposition", {})
+    unchanged = [key for key in ("ratio", "steps") if in_file.get(key) == getattr(section, key)]
+    if len(unchanged) == 1 and not {"ratio", "steps"} <= in_file.keys():
+        setattr(section, unchanged[0], None)
+
+
+def _check_values(cls: Any, values: dict[str, Any], prefix: str = "") -> None:
+    known = typing.get_type_hints(cls)
+    for name, value in values.items():
+        if name not in known:
+            close = difflib.get_close_matches(name, known, n=1)
+            advice = f"Did you mean {prefix}{close[0]}?" if close else f"The choices are {', '.join(known)}."
+            raise UsageError(f"There is no setting {prefix}{name}. {advice}")
+        if is_dataclass(known[name]) and isinstance(value, dict):
+            _check_values(known[name], value, f"{prefix}{name}.")
+        elif is_dataclass(known[name]):
+            raise UsageError(f"{prefix}{name} must be a section, written [{prefix}{name}].")
+        elif _is_ours(prefix, name) and not _fits(value, known[name]):
+            raise UsageError(f"{prefix}{name} = {value!r} must be {_describe(known[name])}.")
+        elif known[name] in (int, float, bool) and isinstance(value, str):
+            raise UsageError(f"{prefix}{name} = {value!r} must be {_describe(known[name])}, without quotes.")
+
+
+def _is_ours(prefix: str, name: str) -> bool:
+    """TorchTitan's own settings are checked loosely, as configs that work today bend their types."""
+    section = typing.get_type_hints(sections.JobConfig).get(prefix.removesuffix("."))
+    return section is not None and name in section.__dataclass_fields__
+
+
+def _fits(value: Any, kind: Any) -> bool:
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (typing.Union, types.UnionType):
+        return any(_fits(value, part) for part in parts)
+    if origin is Literal:
+        return value in parts
+    if origin is list:
+        return isinstance(value, list) and all(_fits(item, parts[0]) for item in value)
+    return type(value) is kind or (kind is float and type(value) is int)
+
+
+def _describe(kind: Any) -> str:
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (typing.Union, types.UnionType):
+        return " or ".join(_describe(part) for part in parts if part is not type(None))
+    if origin is Literal:
+        return "one of " + ", ".join(f'"{part}"' for part in parts)
+    if origin is list:
+        return f"a list in brackets, each entry {_describe(parts[0])}"
+    return {int: "a whole number", float: "a number", bool: "true or false", str: "text in quotes"}[kind]

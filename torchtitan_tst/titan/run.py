@@ -1,0 +1,130 @@
+"""One run's plan: everything that follows from its config and checkpoint, before any weights exist."""
+
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from torchtitan.components.tokenizer import BaseTokenizer, build_hf_tokenizer
+from torchtitan.distributed import ParallelDims
+from torchtitan.protocols.train_spec import TrainSpec
+
+from torchtitan_tst.data.plan import ReadPlan
+from torchtitan_tst.data.tokenizer import resolve_tokenizer
+from torchtitan_tst.errors import UsageError
+from torchtitan_tst.superposition.schedule import Schedule
+from torchtitan_tst.titan import checks
+from torchtitan_tst.titan.config import Config, settle
+from torchtitan_tst.titan.flavors import model_args_for
+from torchtitan_tst.titan.record import Record, continued
+from torchtitan_tst.titan.resume import Origin, SavedState, find_origin
+
+
+@dataclass
+class Run:
+    config: Config
+    dims: ParallelDims
+    model_args: Any
+    tokenizer: BaseTokenizer | None
+    rows_per_step: int
+    origin: Origin | None
+    start: Record
+    started_at: float | None = None
+
+    @classmethod
+    def plan(cls, config: Config, spec: TrainSpec, world_size: int) -> "Run":
+        """Raises `UsageError` for whatever is wrong with the config. Needs no process group."""
+        settle(config)
+        checks.check_settings(config)
+        dims = checks.parallel_dims(config, world_size)
+        rows = checks.rows_per_step(config, dims)
+        args = model_args_for(config, spec.model_args)
+        checks.check_model(config, args)
+        checks.check_layout(config, spec, args, dims)
+
+        start = Record(
+            schedule=config.superposition.schedule(config.training.steps),
+            stem=config.stem.method(args.n_layers),
+        )
+        origin = find_origin(config)
+        if origin and not origin.weights_only:
+            start = continued(origin.saved, start, config, branch=origin.foreign)
+            if "train_state" in config.checkpoint.exclude_from_loading:
+                raise UsageError(
+                    "checkpoint.exclude_from_loading cannot hold train_state, since the step decides the phase. "
+                    "To count from 0 again, set checkpoint.initial_load_model_only = true."
+                )
+        return cls(config, dims, args, _tokenizer(config, spec, args.vocab_size), rows, origin, start)
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.start.schedule
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.config.job.dump_folder)
+
+    @property
+    def positions_per_step(self) -> int:
+        return self.rows_per_step * self.config.training.seq_len
+
+    @property
+    def separator(self) -> int | None:
+        """The token that ends a document. TorchTitan knows it only as BOS where the two are the same."""
+        eos = getattr(self.tokenizer, "eos_id", None)
+        return getattr(self.tokenizer, "bos_id", None) if eos is None else eos
+
+    @property
+    def read_plan(self) -> ReadPlan:
+        schedule, training = self.schedule, self.config.training
+        return ReadPlan(
+            seq_len=training.seq_len,
+            rows_per_step=self.rows_per_step,
+            steps=training.steps,
+            switch_step=schedule.switch_step,
+            span=schedule.input_bag,
+            lookahead=schedule.bag_size - 1 if schedule.sides == "output" else 0,
+        )
+
+    def describe_schedule(self) -> str:
+        schedule, steps = self.schedule, self.config.training.steps
+        if not schedule.switch_step:
+            return f"Next-token training for all {steps:,} steps."
+        return (
+            f"Superposition for steps 1 to {schedule.switch_step:,} of {steps:,}: bags of {schedule.bag_size}, "
+            f"sides {schedule.sides}, weighting {schedule.weighting}."
+        )
+
+    def restores(self, part: str) -> SavedState | None:
+        """The checkpoint that gives this part of the state, such as "optimizer", if any does."""
+        if not self.origin or self.origin.weights_only or part in self.config.checkpoint.exclude_from_loading:
+            return None
+        return self.origin.saved
+
+    def after(self, step: int) -> Record:
+        start, positions = self.start, self.positions_per_step
+        return replace(
+            start,
+            step=step,
+            tokens=start.tokens + positions * self.schedule.tokens_per_position(start.step + 1, step),
+            positions=start.positions + positions * (step - start.step),
+            seconds=start.seconds + (time.perf_counter() - self.started_at if self.started_at else 0),
+        )
+
+
+def _tokenizer(config: Config, spec: TrainSpec, vocab_size: int) -> BaseTokenizer | None:
+    if spec.build_tokenizer_fn is None:
+        return None
+    model = config.model
+    try:
+        if spec.build_tokenizer_fn is build_hf_tokenizer:
+            model.hf_assets_path = str(resolve_tokenizer(model.hf_assets_path))
+        tokenizer = spec.build_tokenizer_fn(config)
+    except (UsageError, OSError) as error:
+        raise UsageError(f"model.hf_assets_path must name a tokenizer. {error}") from error
+    if tokenizer.get_vocab_size() > vocab_size:
+        raise UsageError(
+            f"The tokenizer in {model.hf_assets_path} has {tokenizer.get_vocab_size():,} tokens, more than the "
+            f"model's vocabulary of {vocab_size:,}. Raise model.vocab_size, or change model.hf_assets_path."
+        )
+    return tokenizer

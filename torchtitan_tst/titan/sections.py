@@ -1,0 +1,72 @@
+"""The sections and keys that the plugin adds to TorchTitan's config."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from torchtitan_tst.data.config import Data
+from torchtitan_tst.stem.config import Stem
+from torchtitan_tst.superposition.config import Superposition
+
+
+@dataclass
+class Shape:
+    """Keys added to `[model]`. Each replaces the flavor's value."""
+
+    dim: int | None = None
+    """Width of the model."""
+
+    n_layers: int | None = None
+    """Number of transformer blocks."""
+
+    n_heads: int | None = None
+    """Number of attention heads."""
+
+    n_kv_heads: int | None = None
+    """Number of key and value heads."""
+
+    head_dim: int | None = None
+    """Width of a head (qwen3 and gpt_oss)."""
+
+    ffn_dim: int | None = None
+    """Inner width of a dense feed-forward."""
+
+    vocab_size: int | None = None
+    """Rows of the embedding. At least the tokenizer's size."""
+
+    tie_embeddings: bool | None = None
+    """Whether the head uses the embedding's weight."""
+
+    norm_eps: float | None = None
+    """Epsilon of the RMS norms."""
+
+    rope_theta: float | None = None
+    """Base of the rotary frequencies."""
+
+    rope_scaling_factor: float | None = None
+    """Llama 3.1's RoPE scaling (llama3). 1 turns it off."""
+
+    attn_type: Literal["sdpa", "flex", "varlen"] | None = None
+    """The attention back end. Document masks need flex or varlen."""
+
+    attn_mask_type: Literal["causal", "block_causal"] | None = None
+    """block_causal keeps attention inside each document."""
+
+    num_experts: int | None = None
+    """Experts in an MoE layer."""
+
+    top_k: int | None = None
+    """Experts that each position uses."""
+
+    expert_dim: int | None = None
+    """Inner width of an expert."""
+
+    load_balance_coeff: float | None = None
+    """Step of the expert bias that evens out the experts' load. 0 turns balancing off."""
+
+
+@dataclass
+class JobConfig:
+    model: Shape = field(default_factory=Shape)
+    superposition: Superposition = field(default_factory=Superposition)
+    stem: Stem = field(default_factory=Stem)
+    data: Data = field(default_factory=Data)

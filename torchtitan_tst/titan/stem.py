@@ -1,0 +1,119 @@
+"""Give a TorchTitan model STEM layers. The tables stay outside FSDP, as neither parameters nor buffers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torchtitan.config import TORCH_DTYPE_MAP
+from torchtitan.models.utils import trunc_normal_
+from torchtitan.tools import utils
+
+from torchtitan_tst.stem.exchange import Layout
+from torchtitan_tst.stem.feed_forward import StemFeedForward
+from torchtitan_tst.stem.store import Store
+from torchtitan_tst.stem.tables import Tables
+from torchtitan_tst.titan.checks import is_ddp
+from torchtitan_tst.titan.model import ByToken, mix_in
+from torchtitan_tst.titan.run import Run
+
+
+class FeedForward(StemFeedForward):
+    def init_weights(self, init_std: float) -> None:
+        for linear, std in ((self.w1, 0.02), (self.w2, init_std), (self.w3, init_std)):
+            if linear is not None:
+                trunc_normal_(linear.weight, std=std)
+
+
+class _Block(nn.Module):
+    """A mixin for a transformer block. Its rows are an argument, so recomputation sees the same ones."""
+
+    attention: Any
+    attention_norm: Any
+    feed_forward: Any
+    ffn_norm: Any
+
+    def forward(
+        self, x: Tensor, rope: Tensor, attention_masks: Any, positions: Tensor | None = None, *, by_token: Any
+    ) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), rope, attention_masks, positions)
+        return x + self.feed_forward(self.ffn_norm(x), lookup=by_token)
+
+
+def convert(model: Any, run: Run) -> None:
+    assert run.start.stem is not None
+    for layer in run.start.stem["layers"]:
+        block = mix_in(model.layers[str(layer)], _Block)
+        dense = block.feed_forward
+        block.feed_forward = FeedForward(dense.w1, dense.w2, dense.w3, run.start.stem["mode"])
+    model.stem_tables = TableModule(run.start.stem["layers"], run.model_args.vocab_size, dense.w2.in_features)
+    model.by_token = ByToken(model.stem_tables, run.start.stem["layers"])
+
+
+class TableModule(nn.Module):
+    """Puts the tables in the model's state dict, as `stem_tables.<layer>`, split by columns."""
+
+    tables: Tables
+    mesh: DeviceMesh | None
+
+    def __init__(self, layers: list[int], vocab: int, width: int) -> None:
+        super().__init__()
+        self.layer_ids, self.vocab, self.width = layers, vocab, width
+        self.await_dense_weights = False  # then the tables are left out of the state dict until those load
+        self.after_load: Callable[[], None] | None = None
+
+    def allocate(self, run: Run, device: torch.device) -> Tables:
+        config, dims, section = run.config, run.dims, run.config.stem
+        self.mesh, layout = None, Layout()
+        if dims.world_size > 1:
+            # Tensor parallelism splits first, so that its ranks' columns match their feed-forward's.
+            ranks = torch.arange(dims.world_size).view(dims.dp_replicate, -1, dims.tp).transpose(1, 2)
+            self.mesh = DeviceMesh(utils.device_type, ranks, mesh_dim_names=("replicas", "tensor", "shards"))
+            groups = {name: self.mesh.get_group(name) for name in ("replicas", "tensor", "shards")}
+            layout = Layout(**{name: group for name, group in groups.items() if group.size() > 1})
+        columns, host = layout.columns(self.width), section.placement == "host"
+        betas = (config.optimizer.beta1, config.optimizer.beta2)
+        home = torch.device("cpu") if host else device
+        store = Store.zeros(self.layer_ids, self.vocab, len(columns), home, betas, config.optimizer.eps)
+        if run.origin is None or self.await_dense_weights:
+            store.draw(self.width, columns, section.start_scale, torch.initial_seed(), device)
+        # TorchTitan has no mixed precision under TP alone.
+        mixed = dims.fsdp_enabled or not dims.tp_enabled
+        dtype = TORCH_DTYPE_MAP[config.training.mixed_precision_param if mixed else config.training.dtype]
+        self.tables = Tables(store, self.width, layout, device, dtype, host=host)
+        if is_ddp(dims):  # the loss is scaled up for DDP's average, which the tables take no part in
+            self.tables.grad_scale = 1 / dims.dp_replicate
+        for layer, table in store.tables.items():
+            setattr(self, str(layer), self.whole(table.weight))
+        return self.tables
+
+    def whole(self, columns: Tensor) -> Tensor:
+        """A view of this rank's columns as part of the whole table, which is how checkpoints store it."""
+        if self.mesh is None:
+            return columns
+        # from_local would copy a host table to the mesh's device.
+        shape = torch.Size((self.vocab, self.width))
+        placements = [Replicate(), Shard(1), Shard(1)]
+        like = DTensor.from_local(
+            columns.to("meta"), self.mesh, placements, shape=shape, stride=(self.width, 1)
+        )
+        return DTensor(columns, like._spec, requires_grad=False)
+
+    def forward(self, ids: Tensor) -> Any:
+        return self.tables.fetch(ids)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        if not self.await_dense_weights:
+            destination.update({f"{prefix}{layer}": getattr(self, str(layer)) for layer in self.layer_ids})
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        self.await_dense_weights = False
+        for layer in self.layer_ids:
+            table = getattr(self, str(layer))
+            if (loaded := state_dict.get(f"{prefix}{layer}", table)) is not table:
+                table.copy_(loaded)
+        after_load, self.after_load = self.after_load, None
+        if after_load:
+            after_load()

@@ -1,0 +1,81 @@
+"""Step the tables with TorchTitan's optimizers, and save their state with theirs."""
+
+import io
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torchtitan.components.optimizer import OptimizersContainer
+
+from torchtitan_tst.stem.idle import IdleSteps
+from torchtitan_tst.titan.model import mix_in
+from torchtitan_tst.titan.resume import SavedState
+from torchtitan_tst.titan.run import Run
+from torchtitan_tst.titan.stem import TableModule
+
+CLOCKS = "stem_tables.clocks"
+
+
+def moment_keys(layer: int) -> tuple[str, str]:
+    return f"stem_tables.{layer}.exp_avg", f"stem_tables.{layer}.exp_avg_sq"
+
+
+def unpack_clocks(packed: bytes) -> dict[str, Any]:
+    return torch.load(io.BytesIO(packed), weights_only=True)
+
+
+class _WithTables(OptimizersContainer):
+    """A mixin. The tables are not an optimizer of their own: a resume would reset its learning rate."""
+
+    table_module: TableModule
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), **_table_state(self.table_module)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self.table_module.tables.store.load_clock_state(unpack_clocks(state_dict[CLOCKS]))
+
+
+def _table_state(module: TableModule) -> dict[str, Any]:
+    store = module.tables.store
+    torch.save(store.clock_state(), packed := io.BytesIO())  # as bytes, since its size grows with the step
+    moments = {
+        key: module.whole(moment)
+        for layer, table in store.tables.items()
+        for key, moment in zip(moment_keys(layer), table[1:], strict=True)
+    }
+    return {**moments, CLOCKS: packed.getvalue()}
+
+
+def attach(optimizers: OptimizersContainer, module: TableModule, run: Run) -> None:
+    mix_in(optimizers, _WithTables).table_module = module
+    config, tables = run.config, module.tables
+    steps_left = config.training.steps - run.start.step
+
+    def step(*args: Any) -> None:
+        nonlocal steps_left
+        backbone, section = next(iter(optimizers)).param_groups[0], config.stem
+        decay = backbone["weight_decay"] if section.weight_decay is None else section.weight_decay
+        tables.step(backbone["lr"] * section.lr_scale, decay, config.training.max_norm)
+        steps_left -= 1
+        if not steps_left and config.checkpoint.last_save_model_only:
+            tables.store.settle()
+
+    optimizers.register_step_post_hook(step)
+    if run.origin and not run.restores("optimizer") and f"optimizer.{CLOCKS}" in run.origin.saved:
+        saved = run.origin.saved
+        module.after_load = lambda: _settle_and_forget(module, saved)
+
+
+def _settle_and_forget(module: TableModule, saved: SavedState) -> None:
+    """A full checkpoint's weights are whole only with its moments, even for a run that wants just the weights."""
+    store, state = module.tables.store, _table_state(module)
+    fresh = IdleSteps(store.idle.betas, store.idle.eps)
+    dcp.load({"optimizer": state}, checkpoint_id=saved.path)
+    store.load_clock_state(unpack_clocks(saved[f"optimizer.{CLOCKS}"]))
+    store.settle()
+    for table in store.tables.values():
+        table.exp_avg.zero_()
+        table.exp_avg_sq.zero_()
+    store.idle, store.clocks[:] = fresh, 0
