@@ -7,6 +7,7 @@
 """
 
 import json
+import multiprocessing
 import os
 import resource
 import subprocess
@@ -112,12 +113,16 @@ def tokenizing(documents: list[str], text: Path, folder: Path, work: Path, repea
     """The bare tokenizer is loaded, has its text in memory, and writes nothing."""
     bare, chunks = load_encoder(folder).tokenizer, list(batched(documents, len, 2**23))
 
-    def batches(encode: Callable[..., list[Any]]) -> int:
-        return sum(len(one) for chunk in chunks for one in encode(chunk, add_special_tokens=False))
+    def batches(encode: Callable[..., list[Any]], count: Callable[[Any], int]) -> Callable[[], float]:
+        def work() -> int:
+            return sum(count(one) for chunk in chunks for one in encode(chunk, add_special_tokens=False))
+
+        return lambda: speed(work)
 
     rivals = {
-        "encode_batch_fast": lambda: speed(lambda: batches(bare.encode_batch_fast)),
-        "encode_batch": lambda: speed(lambda: batches(bare.encode_batch)),
+        "encode_batch_fast": batches(bare.encode_batch_fast, lambda one: len(one.ids)),
+        "encode_batch_fast, never reading the ids": batches(bare.encode_batch_fast, len),
+        "encode_batch": batches(bare.encode_batch, lambda one: len(one.ids)),
         "tst tokenize": lambda: speed(lambda: tokenize([text], folder, tempfile.mkdtemp(dir=work))[0].tokens),
     }
     race(rivals, repeats)
@@ -143,7 +148,7 @@ def memory(documents: list[str], folder: Path, work: Path) -> None:
 
 
 def scale(work: Path) -> None:
-    """Sparse files stand for the corpus. Memory is the growth of the resident set."""
+    """Sparse files stand for the corpus. Memory is the growth of a fresh process's resident set."""
     from tokenizers import Tokenizer, models
 
     from torchtitan_tst.data.config import Data
@@ -158,29 +163,34 @@ def scale(work: Path) -> None:
 
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
     encoder = BatchEncoder.wrap(Tokenizer(models.WordLevel({"?": 0}, "?")), None, None)
-    baseline = resident()
+    plan = ReadPlan(LENGTH, BATCH, 10**9, 10**9, BAG)
+
+    def resume(folder: Path, step: int) -> None:
+        baseline, start = resident(), time.perf_counter()
+        data, saved = (
+            Data(train=[str(folder)], dtype="uint32"),
+            LoaderState(superposition_rows=step * BATCH, span=BAG),
+        )
+        sources = open_sources(data, encoder, 1, 0, 1)
+        with closing(
+            RowLoader(sources, data, encoder, plan, batch_size=BATCH, step=step, saved=saved)
+        ) as rows:
+            drain(rows, 1)
+            seconds = time.perf_counter() - start
+            drain(rows, 1000)
+            held = f"{resident() - baseline:+.0f} MiB, {len(os.listdir('/proc/self/fd'))} open files"
+        print(f"{folder.name}, step {step:>10,}: first batch in {seconds:.2f} s; after 1,000 more, {held}")
+
     for shards, each in (4, 500_000_000), (4000, 500_000), (4000, 500_000_000):
-        folder = work / f"{shards}x{each}"
+        folder = work / f"{shards * each // 10**9}B tokens in {shards} shards"
         folder.mkdir()
         for number in range(shards):
             with (folder / f"{number}.bin").open("wb") as file:
                 file.truncate(4 * each)
-        data, plan = Data(train=[str(folder)], dtype="uint32"), ReadPlan(LENGTH, BATCH, 10**9, 10**9, BAG)
         for step in 0, 10**7:
-            start = time.perf_counter()
-            saved = LoaderState(superposition_rows=step * BATCH, span=BAG)
-            sources = open_sources(data, encoder, 1, 0, 1)
-            with closing(
-                RowLoader(sources, data, encoder, plan, batch_size=BATCH, step=step, saved=saved)
-            ) as rows:
-                drain(rows, 1)
-                seconds = time.perf_counter() - start
-                drain(rows, 1000)
-                print(
-                    f"{shards * each / 1e9:5.0f}B tokens in {shards:4} shards, step {step:>10,}: "
-                    f"first batch in {seconds:.2f} s; after 1,000 more, {resident() - baseline:+.0f} MiB, "
-                    f"{len(os.listdir('/proc/self/fd'))} open files"
-                )
+            process = multiprocessing.get_context("fork").Process(target=resume, args=(folder, step))
+            process.start()
+            process.join()
 
 
 def write_text(folder: Path, documents: list[str]) -> Path:

@@ -9,6 +9,7 @@ from contextlib import nullcontext
 
 import numpy as np
 import pytest
+from tokenizers import Tokenizer, models
 
 from tests.data.support import folder_tokens, job, open_rows, stock_tokens, write_jsonl
 from torchtitan_tst.cli.tokenize import main
@@ -17,6 +18,7 @@ from torchtitan_tst.data.formats import open_shard
 from torchtitan_tst.data.manifest import read_manifest
 from torchtitan_tst.data.plan import ReadPlan
 from torchtitan_tst.data.tokenize import tokenize
+from torchtitan_tst.data.tokenizer import BatchEncoder
 from torchtitan_tst.errors import UsageError
 
 PLAN = ReadPlan(15, 2, 1)
@@ -56,6 +58,16 @@ def test_the_shards_hold_torchtitans_tokens_and_the_manifest_says_so(text_folder
     assert contents(out / "tokenizer") == contents(bpe_folder)
     assert shown == sorted(shown)
     assert shown[-1] == (1, len(expected))
+
+
+def test_a_version_1_manifest_opens_and_still_matches_its_tokenizer(tmp_path):
+    (tmp_path / "manifest.json").write_text(
+        '{"format": "torchtitan-tst tokens", "version": 1, "tokenizer": {"fingerprint": "cdf7b454e1a99cfb"},'
+        '"job": "0", "tokens": 3, "documents": 1, "empty_documents": 0, "shards": {"a.bin": 3}}'
+    )
+    encoder = BatchEncoder.wrap(Tokenizer(models.BPE({"<s>": 0, "e": 1, " ": 2}, [])), 0, None)
+    manifest = read_manifest(tmp_path)
+    assert (manifest.tokenizer["fingerprint"], manifest.shards) == (encoder.fingerprint, {"a.bin": 3})
 
 
 def test_empty_texts_are_counted_and_reported(tmp_path, bpe_folder, stock_tokenizer, out, capsys):

@@ -18,7 +18,7 @@ from torchtitan_tst.data.manifest import PROGRESS, write_json
 from torchtitan_tst.data.megatron import ShardWriter
 from torchtitan_tst.data.tokenizer import Encoder
 
-_BATCH = 2**21
+_BATCH = 2**20
 _MIN_PART_BYTES = 2**23
 _MAX_PARTS = 4096
 

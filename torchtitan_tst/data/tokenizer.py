@@ -2,6 +2,7 @@
 
 import json
 import re
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -92,7 +93,7 @@ class BatchEncoder:
                 [text for _, text, _ in group], add_special_tokens=False
             )
             for (number, _, context), encoding in zip(group, encodings, strict=True):
-                documents[number].append(np.fromiter(encoding.ids, np.uint32, len(encoding))[context:])
+                documents[number].append(np.frombuffer(array("I", encoding.ids), np.uint32)[context:])
         return [np.concatenate([*parts, suffix]) for parts in documents]
 
     def retokenize(self, ids: list[int]) -> list[int]:
