@@ -5,7 +5,7 @@ These stand-ins take the same masks and shards, and compute the same values in p
 """
 
 import torch
-import torch.distributed.nn.functional as collectives
+from torch.distributed.tensor import DTensor, Partial, Shard
 from torch.nn.attention.flex_attention import create_block_mask, create_mask
 from torchtitan.distributed.context_parallel import cp_shard
 from torchtitan.models import attention
@@ -35,7 +35,9 @@ def varlen(q, k, v, starts, *unused, scale, window_size):
 
 def context_parallel(modules, mesh, attention_type):
     def gather(shard, dim):
-        return torch.cat(collectives.all_gather(shard.contiguous(), mesh.get_group()), dim)
+        return DTensor.from_local(shard.contiguous(), mesh, [Shard(dim)]).full_tensor(
+            grad_placements=[Partial()]
+        )
 
     def forward(q, k, v, *, scale=None, enable_gqa):
         [mine] = cp_shard(mesh, (torch.arange(q.shape[2] * mesh.size())[None],), None)[0][0]

@@ -8,6 +8,7 @@ from torchtitan_tst.errors import UsageError
 COMMANDS = {
     "demo": "Train a tiny model through both phases, with no GPU and no download",
     "tokenize": "Turn text into token shards",
+    "plan": "Check a config, and show what its run will need",
     "train": "Train from a TOML file on this machine",
 }
 

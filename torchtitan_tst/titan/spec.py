@@ -21,7 +21,7 @@ from torchtitan.tools import utils
 from torchtitan.tools.logging import logger
 
 from torchtitan_tst.errors import UsageError
-from torchtitan_tst.titan import hash_moe, model, sizes, stem, stem_checks, stem_optimizer
+from torchtitan_tst.titan import hash_moe, hugging_face, model, sizes, stem, stem_checks, stem_optimizer
 from torchtitan_tst.titan.batches import Batches
 from torchtitan_tst.titan.config import Config
 from torchtitan_tst.titan.experts import ExpertLoad
@@ -69,6 +69,8 @@ def build_model(run: Run, stock: TrainSpec) -> nn.Module:
     args = run.model_args
     with torch.device("meta"), utils.set_default_dtype(TORCH_DTYPE_MAP[run.config.training.dtype]):
         built = model.convert(stock.model_cls(args), tied=is_tied(args), separator=run.separator)
+        if run.config.training.dtype == run.config.training.mixed_precision_param == "float32":
+            built.layers.float()  # gpt_oss builds its blocks in bf16, and would then crash
         if isinstance(args, hash_moe.HashMoEArgs):
             hash_moe.convert(built, args)
         from_dense = stem_checks.starts_from_dense_weights(run)
@@ -153,8 +155,7 @@ class Builder:
 
     def adapter(self, model_args: Any, hf_assets_path: str | None) -> Any:
         assert self.stock.state_dict_adapter is not None
-        adapter = self.stock.state_dict_adapter(model_args, hf_assets_path)
-        return model.mix_in(adapter, _TiedAdapter) if is_tied(model_args) else adapter
+        return hugging_face.adapt(self.stock.state_dict_adapter(model_args, hf_assets_path), model_args)
 
     def validator(self, **parts: Any) -> Validator:
         return Validator(self.run, self.held_out, **parts)
@@ -179,13 +180,6 @@ class _Flavors(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self.builder.stock.model_args)
-
-
-class _TiedAdapter:
-    """A mixin. Hugging Face stores a tied weight once."""
-
-    def to_hf(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        return super().to_hf({k: v for k, v in state_dict.items() if k != "output.weight"})  # type: ignore[misc]
 
 
 def _reporting(build: Callable[..., Any]) -> Callable[..., Any]:

@@ -91,7 +91,8 @@ class Trainer(train.Trainer):
             logger.info(f"Stopped on request after step {self.step}. The same command goes on from there.")
 
 
-def main(args: list[str], stop: StopRequest) -> None:
+def main(args: list[str], stop: StopRequest) -> Config | None:
+    """Train. If the run reached its last step, the first rank gets its config back."""
     init_logger()
     if os.environ.get("LOCAL_RANK", "0") != "0" and "LOG_RANK" not in os.environ:
         logger.addFilter(lambda record: record.levelno >= logging.ERROR or record.filename == "metrics.py")
@@ -109,4 +110,6 @@ def main(args: list[str], stop: StopRequest) -> None:
     except CheckpointException as error:
         cause = next(iter(error.failures.values()))[0]
         exit_with(UsageError(f"A checkpoint could not be saved or loaded: {cause}\nEarlier ones are intact."))
+    finished = dist.get_rank() == 0 and trainer.step >= config.training.steps
     dist.destroy_process_group()
+    return config if finished else None
