@@ -10,6 +10,11 @@ COMMANDS = {
     "tokenize": "Turn text into token shards",
     "plan": "Check a config, and show what its run will need",
     "train": "Train from a TOML file on this machine",
+    "export": "Write a run's model as a Hugging Face folder",
+    "eval": "Score a model with lm-eval",
+    "generate": "Continue a prompt",
+    "edit": "Make one entity read another's rows in STEM's tables",
+    "inspect": "Plot STEM's tables, or list a token's neighbours",
 }
 
 

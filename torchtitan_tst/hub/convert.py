@@ -1,0 +1,63 @@
+"""Turn one checkpoint into one Hugging Face folder."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from torchtitan_tst.data.manifest import write_json
+from torchtitan_tst.hub import files
+from torchtitan_tst.hub.remote import modeling_stem
+from torchtitan_tst.hub.remote.modeling_balanced_moe import BalancedQwen3MoeForCausalLM
+from torchtitan_tst.stem import compress
+from torchtitan_tst.titan.saved_model import SavedModel
+
+STEM_CLASSES = {"llama": modeling_stem.StemLlamaForCausalLM, "qwen3": modeling_stem.StemQwen3ForCausalLM}
+
+
+@dataclass(frozen=True)
+class Form:
+    """How to store a model. The defaults lose nothing."""
+
+    dtype: torch.dtype = torch.float32
+    shard_bytes: int = 2**31
+    expert_bias: bool = True
+    table_bits: int | None = None
+    table_rows: int | None = None
+    token_counts: Tensor | None = None  # decide which tokens keep a row of their own
+
+
+def write_model(saved: SavedModel, folder: Path, form: Form = Form()) -> None:  # noqa: B008
+    config, stem = saved.hf_config(), saved.stem
+    if stem:
+        rows = form.table_rows or config["vocab_size"]
+        config["stem"] = {"version": modeling_stem.VERSION, **stem, "rows": rows, "bits": form.table_bits}
+        config |= files.write_code(folder, STEM_CLASSES[config["model_type"]])
+    if form.expert_bias and (biases := saved.expert_biases()):
+        config["expert_bias"] = [biases[layer].tolist() for layer in sorted(biases)]
+        config |= files.write_code(folder, BalancedQwen3MoeForCausalLM)
+    ids = files.write_tokenizer(folder, saved.folder / "tokenizer")
+    write_json(folder / "generation_config.json", ids)
+    # As a model's setting, a padding id would freeze that token's embedding in fine-tuning.
+    config |= {**ids, "pad_token_id": None, "torch_dtype": str(form.dtype).removeprefix("torch.")}
+    files.write_weights(folder, _tensors(saved, form), form.shard_bytes)
+    write_json(folder / "config.json", config)
+
+
+def _tensors(saved: SavedModel, form: Form) -> Iterator[tuple[str, Tensor]]:
+    yield from ((name, tensor.to(form.dtype)) for name, tensor in saved.backbone())
+    row_of_token = None
+    if form.table_rows and form.token_counts is not None:
+        row_of_token = compress.rows_by_frequency(form.token_counts, form.table_rows)
+        yield "model.stem_tables.row_of_token", row_of_token
+    for layer in saved.stem["layers"] if saved.stem else ():
+        table = saved.table(layer)
+        if row_of_token is not None and form.token_counts is not None:
+            table = compress.share_rows(table, row_of_token, form.token_counts)
+        if form.table_bits:
+            table, scale = compress.quantize(table)
+            yield f"model.stem_tables.{layer}.scale", scale.to(form.dtype)
+        yield f"model.stem_tables.{layer}.weight", table if form.table_bits else table.to(form.dtype)
+        del table

@@ -1,0 +1,169 @@
+"""Open a run folder, an export or a hub model as a transformers model and its tokenizer."""
+
+import tempfile
+import weakref
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PretrainedConfig
+from transformers.utils import logging
+
+from torchtitan_tst.errors import UsageError
+from torchtitan_tst.hub.options import Loading
+from torchtitan_tst.hub.remote.modeling_balanced_moe import BalancedQwen3MoeForCausalLM
+from torchtitan_tst.hub.remote.modeling_stem import StemLlamaForCausalLM, StemQwen3ForCausalLM, StemTables
+from torchtitan_tst.stem.serving import ServedTables
+
+OWN_CLASSES: dict[str, Any] = {
+    cls.config_class.model_type: cls
+    for cls in (StemLlamaForCausalLM, StemQwen3ForCausalLM, BalancedQwen3MoeForCausalLM)
+}
+TABLES = "model.stem_tables."
+
+
+@dataclass
+class Loaded:
+    model: Any
+    tokenizer: Any
+    name: str
+    folder: Path | None  # of an export, which for a run is temporary
+    run: Path | None = None
+    step: int | None = None
+    edits: list[Any] = field(default_factory=list)  # their handles, in the order of `Loading.edits`
+
+    @property
+    def stem(self) -> dict[str, Any]:
+        if not isinstance(self.model, StemLlamaForCausalLM | StemQwen3ForCausalLM):
+            raise UsageError(f"{self.name} has no STEM tables.")
+        return self.model.config.stem
+
+    @property
+    def cache_report(self) -> str | None:
+        tables = getattr(self.model.base_model, "stem_tables", None)
+        if not isinstance(tables, ServedTables):
+            return None
+        return (
+            f"Row cache: {tables.policy.capacity:,} of {self.stem['rows']:,} rows in {tables.cache.nbytes:,} bytes, "
+            f"hit rate {tables.hit_rate:.1%} of {tables.hits + tables.misses:,} lookups."
+        )
+
+
+def load(model: str | Path, how: Loading | None = None) -> Loaded:
+    """Our own classes come from this package, so no code in the folder runs unless `how` trusts it."""
+    how, name, path = how or Loading(), str(model), Path(model).expanduser()
+    how.check()
+    logging.disable_progress_bar()
+    if not _is_run(path):
+        if how.step is not None:
+            raise UsageError(f"--step chooses a checkpoint of a run folder, which {name} is not.")
+        return _open(str(path) if path.exists() else name, name, how)
+
+    from torchtitan_tst.hub.convert import write_model  # these import TorchTitan
+    from torchtitan_tst.titan.saved_model import SavedModel
+
+    saved = SavedModel.open(path, how.step)
+    scratch = tempfile.TemporaryDirectory(prefix="tst-export-")
+    write_model(saved, Path(scratch.name))
+    loaded = _open(scratch.name, name, how)
+    weakref.finalize(loaded.model, scratch.cleanup)
+    loaded.run, loaded.step = path, saved.step
+    return loaded
+
+
+def _is_run(path: Path) -> bool:
+    return (
+        (path / "config.json").is_file()
+        and (path / "tokenizer").is_dir()
+        and not any(path.glob("*.safetensors"))
+    )
+
+
+def _open(source: str, name: str, how: Loading) -> Loaded:
+    device = _device(how.device)
+    trust = {"trust_remote_code": how.trust_remote_code}
+    try:
+        found = PretrainedConfig.get_config_dict(source)[0]
+        if own := OWN_CLASSES.get(found.get("model_type", "")):
+            source = source if Path(source).is_dir() else _download(source)
+            config = own.config_class.from_dict(found)
+        else:
+            config = AutoConfig.from_pretrained(source, **trust)
+        served = how.tables != "device"
+        if served and not (own and "stem" in found):
+            raise UsageError(f"It has no STEM tables to serve from {how.tables}.")
+        cls = _without_tables(own) if served else own or AutoModelForCausalLM
+        model, report = cls.from_pretrained(
+            source, config=config, dtype=how.dtype, output_loading_info=True, **({} if own else trust)
+        )
+        if report["missing_keys"]:
+            raise UsageError(f"Its files lack {min(report['missing_keys'])}, which would be left random.")
+        bos = {} if how.bos is None else {"add_bos_token": how.bos}
+        tokenizer = AutoTokenizer.from_pretrained(source, config=config, **trust, **bos)
+    except (OSError, ValueError, SafetensorError) as error:
+        kind = "" if Path(source).is_dir() else ", which is not a folder, from the hub"
+        raise UsageError(f"Cannot load {name}{kind}: {error}") from error
+    model.to(device).eval()
+    loaded = Loaded(model, tokenizer, name, Path(source) if Path(source).is_dir() else None)
+    if served:
+        tables = read_tables(Path(source), config, model.dtype, in_memory=how.tables == "host")
+        by_layer = {int(layer): table for layer, table in tables.items()}
+        row_bytes = len(by_layer) * config.intermediate_size * model.dtype.itemsize
+        size = config.stem["rows"] // 10 * row_bytes if how.cache_bytes is None else how.cache_bytes
+        model.model.stem_tables = ServedTables(
+            by_layer, tables.row_of_token, config.stem["rows"], device, size, how.cache_policy
+        )
+    if how.edits:
+        from torchtitan_tst.hub.edit import Edit
+
+        loaded.edits = [Edit.read(path).apply(loaded) for path in how.edits]
+    return loaded
+
+
+def read_tables(folder: Path, config: Any, dtype: torch.dtype, *, in_memory: bool) -> StemTables:
+    """The tables on the host. Otherwise they map the files, and only rows that are read take memory."""
+    with torch.device("meta"):
+        tables = StemTables(config)
+    state = {}
+    for path in sorted(folder.glob("model*.safetensors")):
+        with safe_open(path, "pt") as file:
+            state |= {
+                key[len(TABLES) :]: file.get_tensor(key) for key in file.keys() if key.startswith(TABLES)
+            }  # noqa: SIM118
+    if lacking := tables.state_dict().keys() - state.keys():
+        raise UsageError(f"The files in {folder} lack {TABLES}{min(lacking)}.")
+    for key, tensor in state.items():
+        cast = tensor.is_floating_point() and (in_memory or key.endswith("scale"))
+        state[key] = tensor.to(dtype if cast else tensor.dtype, copy=in_memory)
+    tables.load_state_dict(state, assign=True)
+    for table in tables.values():
+        if table.weight.is_floating_point() and table.weight.dtype != dtype:
+            table.register_forward_hook(lambda table, index, rows: rows.to(dtype))
+    return tables.requires_grad_(False)
+
+
+def _without_tables(cls: Any) -> Any:
+    class WithoutTables(cls):
+        _keys_to_ignore_on_load_unexpected = [TABLES]  # noqa: RUF012
+
+        def __init__(self, config: Any) -> None:
+            super().__init__(config)
+            self.model.stem_tables = nn.Identity()
+
+    return WithoutTables
+
+
+def _download(name: str) -> str:
+    from huggingface_hub import snapshot_download
+
+    return snapshot_download(name, allow_patterns=["*.json", "*.safetensors"])
+
+
+def _device(name: str | None) -> torch.device:
+    try:
+        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    except (RuntimeError, AssertionError) as error:
+        raise UsageError(f"Cannot use the device {name!r}: {error}") from error

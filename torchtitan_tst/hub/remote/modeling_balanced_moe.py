@@ -1,0 +1,38 @@
+"""Qwen3-MoE with TorchTitan's expert bias, which chooses experts but does not weigh them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+
+
+class BalancedQwen3MoeConfig(Qwen3MoeConfig):
+    """`expert_bias` lists each layer's biases. Here they stay exact when the weights are loaded in 16 bits."""
+
+    model_type = "balanced_qwen3_moe"
+
+
+class _Choose:
+    """A hook on the router, which is a linear layer in transformers 4 and also picks the experts in 5."""
+
+    def __init__(self, bias: list[float], top_k: int) -> None:
+        self.bias, self.top_k = torch.tensor(bias, dtype=torch.float32, device="cpu"), top_k
+
+    def __call__(self, router: nn.Module, args: Any, output: Any) -> Any:
+        logits = output if isinstance(output, Tensor) else output[0]
+        self.bias = self.bias.to(logits.device)
+        chosen = (logits.float().softmax(-1) + self.bias).topk(self.top_k).indices
+        kept = logits.gather(-1, chosen)
+        if isinstance(output, Tensor):
+            return torch.full_like(logits, -torch.inf).scatter(-1, chosen, kept)
+        return logits, kept.float().softmax(-1).to(logits.dtype), chosen
+
+
+class BalancedQwen3MoeForCausalLM(Qwen3MoeForCausalLM):
+    config_class = BalancedQwen3MoeConfig
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        for layer, bias in zip(self.model.layers, config.expert_bias, strict=True):
+            layer.mlp.gate.register_forward_hook(_Choose(bias, config.num_experts_per_tok))

@@ -1,0 +1,141 @@
+"""Llama and Qwen3 with STEM layers (arXiv 2601.10639), for transformers 4.57 and 5."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import LlamaConfig, LlamaForCausalLM, LlamaModel, Qwen3Config, Qwen3ForCausalLM, Qwen3Model
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer
+from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer
+
+from .formula import gated
+
+VERSION = 1
+
+Rows = Callable[[int], Tensor]
+"""From a layer to its row for each position, `(batch, positions, ffn)`."""
+
+
+class StemTable(nn.Module):
+    def __init__(self, rows: int, width: int, bits: int | None) -> None:
+        super().__init__()
+        if bits:
+            self.register_buffer("weight", torch.zeros(rows, width, dtype=torch.int8))
+        else:
+            self.weight = nn.Parameter(torch.zeros(rows, width))
+        self.register_buffer("scale", torch.ones(rows, 1) if bits else None)
+
+    def forward(self, index: Tensor) -> Tensor:
+        rows = nn.functional.embedding(index, self.weight)
+        return rows if self.scale is None else rows * nn.functional.embedding(index, self.scale)  # type: ignore[arg-type]
+
+
+class StemTables(nn.ModuleDict):
+    """A table for each STEM layer. If rare tokens share a row, `row_of_token` says which."""
+
+    row_of_token: Tensor | None
+
+    def __init__(self, config: Any) -> None:
+        stem, rows = config.stem, config.stem["rows"]
+        super().__init__(
+            {str(n): StemTable(rows, config.intermediate_size, stem["bits"]) for n in stem["layers"]}
+        )
+        shared = rows < config.vocab_size
+        self.register_buffer(
+            "row_of_token", torch.zeros(config.vocab_size, dtype=torch.long) if shared else None
+        )
+
+    def forward(self, ids: Tensor) -> Rows:
+        index = ids if self.row_of_token is None else self.row_of_token[ids]
+        return lambda layer: self[str(layer)](index)
+
+
+class _Layer(nn.Module):
+    """A mixin. The rows come as an argument, so recomputation and concurrent calls each see their own."""
+
+    self_attn: Any
+    mlp: Any
+    input_layernorm: Any
+    post_attention_layernorm: Any
+
+    def __init__(self, config: Any, number: int) -> None:
+        super().__init__(config, number)
+        self.number = number
+        self.mlp.gate_proj = None if config.stem["mode"] == "gate" else self.mlp.gate_proj
+        self.mlp.up_proj = None if config.stem["mode"] == "up" else self.mlp.up_proj
+
+    def forward(self, hidden_states: Tensor, *, stem_rows: Rows, **kwargs: Any) -> Tensor:
+        x = hidden_states + self.self_attn(hidden_states=self.input_layernorm(hidden_states), **kwargs)[0]
+        normed, mlp = self.post_attention_layernorm(x), self.mlp
+        gate, up = (None if linear is None else linear(normed) for linear in (mlp.gate_proj, mlp.up_proj))
+        return x + mlp.down_proj(gated(gate, up, stem_rows(self.number).to(x.device)))
+
+
+class _Model(nn.Module):
+    """A mixin. `stem_tables` is any module from ids to `Rows`, so the tables can be served from elsewhere."""
+
+    layer_class: type
+    layers: Any
+
+    def __init__(self, config: Any) -> None:
+        if config.stem["version"] > VERSION:
+            raise ValueError(
+                "This model was exported by a newer torchtitan-tst. Upgrade it to open the model."
+            )
+        super().__init__(config)
+        for number in config.stem["layers"]:
+            self.layers[number] = self.layer_class(config, number)
+        self.stem_tables: nn.Module = StemTables(config)
+
+    def forward(
+        self, input_ids: Tensor | None = None, *args: Any, stem_rows: Rows | None = None, **kwargs: Any
+    ) -> Any:
+        if input_ids is None and stem_rows is None:
+            raise ValueError("STEM looks its rows up by token, so it needs input_ids, not inputs_embeds.")
+        return super().forward(input_ids, *args, stem_rows=stem_rows or self.stem_tables(input_ids), **kwargs)
+
+
+# Model types of their own keep a stock class from loading these weights with random projections.
+class StemLlamaConfig(LlamaConfig):
+    model_type = "stem_llama"
+
+
+class StemQwen3Config(Qwen3Config):
+    model_type = "stem_qwen3"
+
+
+class StemLlamaLayer(_Layer, LlamaDecoderLayer):
+    pass
+
+
+class StemQwen3Layer(_Layer, Qwen3DecoderLayer):
+    pass
+
+
+class StemLlamaModel(_Model, LlamaModel):
+    config_class, layer_class = StemLlamaConfig, StemLlamaLayer
+
+
+class StemQwen3Model(_Model, Qwen3Model):
+    config_class, layer_class = StemQwen3Config, StemQwen3Layer
+
+
+class StemLlamaForCausalLM(LlamaForCausalLM):
+    config_class = StemLlamaConfig
+    _no_split_modules = ["LlamaDecoderLayer", "StemLlamaLayer", "StemTables"]  # noqa: RUF012
+
+    def __init__(self, config: StemLlamaConfig) -> None:
+        super().__init__(config)
+        self.model = StemLlamaModel(config)
+        self.post_init()
+
+
+class StemQwen3ForCausalLM(Qwen3ForCausalLM):
+    config_class = StemQwen3Config
+    _no_split_modules = ["Qwen3DecoderLayer", "StemQwen3Layer", "StemTables"]  # noqa: RUF012
+
+    def __init__(self, config: StemQwen3Config) -> None:
+        super().__init__(config)
+        self.model = StemQwen3Model(config)
+        self.post_init()

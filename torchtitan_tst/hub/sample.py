@@ -1,0 +1,56 @@
+"""Rows of real tokens, for measuring a model's loss and counting its tokens."""
+
+from collections.abc import Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchtitan_tst.data.config import Data
+from torchtitan_tst.data.documents import read_documents
+from torchtitan_tst.data.sources import find_all, open_shards
+from torchtitan_tst.data.tokenizer import load_encoder
+from torchtitan_tst.data.validation import ValidationRows
+from torchtitan_tst.errors import UsageError
+
+
+def sample_rows(
+    flag: str, entries: Sequence[str], tokenizer: Path, data: Data, *, length: int, tokens: int
+) -> Tensor:
+    """`(rows, length)`, about `tokens` in all: spread evenly over shards, or from the start of text."""
+    if not entries:
+        raise UsageError(
+            f"This needs text, and the run's [data] section names none. Give {flag} FILE_OR_FOLDER."
+        )
+    encoder = load_encoder(tokenizer)
+    paths, files = find_all(flag, entries)
+    texts = filter(None, chain.from_iterable(read_documents(file, data.text_field) for file in files))
+    rows = ValidationRows(
+        open_shards(paths, data, encoder, encoder.vocab_size, 1).shards if paths else [],
+        texts if files else None,
+        encoder,
+        vocab_size=encoder.vocab_size,
+        seq_len=length - 1,
+        batch_size=1,
+        limit=max(1, tokens // length),
+        rank=0,
+        ranks=1,
+    )
+    return torch.cat(list(rows))
+
+
+def data_section(config: dict[str, Any]) -> Data:
+    """The part of a run's config.json that says where its data is and how to read it."""
+    return Data(**{key: config["data"][key] for key in ("train", "validation", "dtype", "text_field")})
+
+
+@torch.no_grad()
+def mean_loss(model: Any, rows: Tensor) -> float:
+    """Next-token loss in nats."""
+    total = 0.0
+    for batch in rows.to(model.device).split(max(1, 2048 // rows.shape[1])):
+        logits = model(batch[:, :-1], use_cache=False).logits.flatten(0, 1).float()
+        total += torch.nn.functional.cross_entropy(logits, batch[:, 1:].flatten(), reduction="sum").item()
+    return total / rows[:, 1:].numel()
