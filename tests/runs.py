@@ -42,6 +42,7 @@ mixed_precision_param = "float32"
 
 [optimizer]
 lr = 0.01
+eps = 1e-5  # a smaller one blows the rounding of tiny gradients up into whole steps
 
 [lr_scheduler]
 warmup_steps = 2

@@ -1,41 +1,46 @@
-"""Start a run on this machine, through torchrun."""
+"""Start this machine's ranks of a run, through torchrun."""
 
 import os
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from torchtitan_tst.stop import SIGNALS
 
+ONE_MACHINE = ("--standalone", "--local-addr=127.0.0.1")
+
 
 @contextmanager
-def launch(args: list[str], nproc: int | None, **popen: Any) -> Iterator[subprocess.Popen[Any]]:
+def launch(
+    args: list[str], nproc: int | None, rendezvous: Sequence[str] = ONE_MACHINE, **popen: Any
+) -> Iterator[subprocess.Popen[Any]]:
     """Run `torchtitan_tst.train` on `nproc` ranks, by default one a GPU, and wait for it at the end.
 
-    torchrun kills its workers 30 seconds after a signal, so the first signal becomes a stop file, which gives
-    the run as long as its save takes. A second one ends it at once.
+    torchrun kills its workers 30 seconds after a signal. So it is made deaf to them, and a signal to this
+    process becomes a stop file, which gives the run as long as its save takes. A second Ctrl-C ends it at once.
     """
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [*torchrun, f"--nproc-per-node={nproc or _gpus() or 1}", "-m", "torchtitan_tst.train", *args]
+    nproc = nproc or _gpus() or 1
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--signals-to-handle=SIGQUIT", *rendezvous]
+    command = [*torchrun, f"--nproc-per-node={nproc}", "-m", "torchtitan_tst.train", *args]
+    threads = max(1, len(os.sched_getaffinity(0)) // nproc)
     with tempfile.TemporaryDirectory() as folder:
         stop_file = Path(os.environ.get("TST_STOP_FILE") or Path(folder, "stop"))
-        threads = max(1, len(os.sched_getaffinity(0)) // (nproc or _gpus() or 1))
         environment = {"OMP_NUM_THREADS": str(threads), **os.environ, "TST_STOP_FILE": str(stop_file)}
-        process = subprocess.Popen(command, env=environment, start_new_session=True, **popen)
 
         def stop(number: int, frame: object) -> None:
-            if stop_file.exists():
+            if number == signal.SIGINT and stop_file.exists():
                 process.send_signal(signal.SIGQUIT)  # torchrun passes it on, and the ranks do not catch it
             else:
-                print("Stopping after this step. Signal again to stop at once.", file=sys.stderr)
                 stop_file.touch()
+                print("Saving and stopping after this step. Ctrl-C stops at once.", file=sys.stderr)
 
-        handlers = {number: signal.signal(number, stop) for number in (*SIGNALS, signal.SIGHUP)}
+        handlers = {number: signal.signal(number, stop) for number in SIGNALS}
+        process = subprocess.Popen(command, env=environment, preexec_fn=_shield, **popen)
         try:
             yield process
         except BaseException:
@@ -45,6 +50,11 @@ def launch(args: list[str], nproc: int | None, **popen: Any) -> Iterator[subproc
             process.wait()
             for number, handler in handlers.items():
                 signal.signal(number, handler)
+
+
+def _shield() -> None:
+    for number in SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
 
 
 def _gpus() -> int:

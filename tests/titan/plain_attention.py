@@ -13,6 +13,7 @@ from torchtitan.models.llama3.infra import parallelize as llama
 from torchtitan.models.qwen3.infra import parallelize as qwen
 
 from torchtitan_tst.plugin import JobConfig  # noqa: F401
+from torchtitan_tst.titan import cpu
 
 
 def attend(q, k, v, allowed, scale):
@@ -51,3 +52,4 @@ attention.FlexAttentionWrapper._compiled_flex_attn = flex
 attention.VarlenAttentionWrapper._compiled_varlen_attn = varlen
 attention._compiled_create_block_mask = create_block_mask
 llama.apply_cp_to_attention_module = qwen.apply_cp_to_attention_module = context_parallel
+cpu.check_attention = lambda args, dims: None

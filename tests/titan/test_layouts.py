@@ -30,6 +30,7 @@ REPLICATE = {"parallelism.data_parallel_replicate_degree": 2}
 TP = {"parallelism.tensor_parallel_degree": 2}
 PP = {"parallelism.pipeline_parallel_degree": 2}
 CP = {**PLAIN_ATTENTION, "parallelism.context_parallel_degree": 2}
+EP = {"parallelism.expert_parallel_degree": 2}
 HOST = {"stem.placement": "host"}
 LAYOUTS = {
     "no-accumulation": (1, {"training.local_batch_size": 8, "activation_checkpoint.mode": "none"}),
@@ -48,7 +49,10 @@ LAYOUTS = {
     "pp-interleaved": (2, {**PP, "parallelism.pipeline_parallel_schedule": "Interleaved1F1B"}),
     "pp-fsdp": (4, PP),
     "pp-tp": (4, {**PP, **TP}),
-    "ep": (2, {"parallelism.expert_parallel_degree": 2}),
+    "ep": (2, EP),
+    "ep-tp": (4, {**EP, **TP}),
+    "etp": (4, {**EP, **TP, "parallelism.expert_tensor_parallel_degree": 2}),
+    "ep-pp": (4, {**EP, **PP}),
     "host": (1, HOST),
     "host-hsdp": (4, {**HOST, **REPLICATE}),
 }
@@ -62,7 +66,7 @@ QUICK = {
     "qwen-moe": "ep",
     "hash-moe": "fsdp",
     "llama4": "fsdp",
-    "deepseek": "pp",
+    "deepseek": "pp ep-tp",
     "gpt-oss": "fsdp",
     "flex": "fsdp",
 }
@@ -73,11 +77,11 @@ SLOW = {
     "stem-next-token": "hsdp host",
     "stem-gate": "tp",
     "stem-add-tied": "tp-fsdp",
-    "qwen-moe": "fsdp ddp tp",
-    "hash-moe": "ep",
-    "llama4": "ep pp",
-    "deepseek": "fsdp ep tp",
-    "gpt-oss": "ep",
+    "qwen-moe": "fsdp fsdp-compiled ddp tp ep-tp",
+    "hash-moe": "no-accumulation",
+    "llama4": "ep pp tp ep-tp",
+    "deepseek": "fsdp ep tp etp ep-pp",
+    "gpt-oss": "ep tp",
     "flex": "pp",
 }
 CASES = [
@@ -91,11 +95,16 @@ CASES = [
 @pytest.mark.parametrize(("model", "layout"), CASES)
 def test_matches_one_rank(train, model, layout):
     settings, (nproc, changes) = MODELS[model], LAYOUTS[layout]
-    if layout.startswith("pp"):  # each stage draws its weights from a seed of its own
+    if "pp" in layout:  # each stage draws its weights from a seed of its own
         seed = train.once({**settings, "checkpoint.create_seed_checkpoint": True})
         changes = {**changes, "checkpoint.initial_load_path": seed.checkpoint(0)}
-    changes = {"validation.local_batch_size": 2, "checkpoint.load_only": True, **changes}
-    train({**settings, **changes}, nproc=nproc).assert_close_to(train.once(settings), rel=1e-4)
+    run, reference = train({**settings, **changes}, nproc=nproc), train.once(settings)
+    run.assert_close_to(reference)
+    # A norm would hide a wrong gradient in a small part. Adam's first moments show each weight's.
+    state = run.state(6)
+    for name, expected in reference.state(6).items():
+        if name.endswith("exp_avg"):
+            assert (state[name] - expected).norm() <= 1e-3 * expected.norm() + 1e-9, name
 
 
 def test_varlen_and_flex_mask_the_same_documents(train):

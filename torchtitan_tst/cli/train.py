@@ -7,18 +7,27 @@ from pathlib import Path
 import tyro
 
 from torchtitan_tst.errors import UsageError
-from torchtitan_tst.launcher import launch
+from torchtitan_tst.launcher import ONE_MACHINE, launch
 
 
 @dataclass
 class Train:
-    """Train on this machine. Further --section.key value flags replace the file's settings."""
+    """Train with torchrun. Further --section.key value flags replace the file's settings."""
 
     config: tyro.conf.Positional[Path]
     """The run's TOML file."""
 
     nproc: int | None = None
-    """Ranks to start. Unset: one for each GPU, or one on the CPU."""
+    """Ranks to start on this machine. Unset: one for each GPU, or one on the CPU."""
+
+    nnodes: int = 1
+    """Machines in the run. Give the command on each."""
+
+    node_rank: int = 0
+    """This machine's number, from 0."""
+
+    master: str | None = None
+    """HOST:PORT on machine 0, where the machines meet."""
 
 
 def main(args: list[str]) -> None:
@@ -27,6 +36,14 @@ def main(args: list[str]) -> None:
         raise UsageError(f"There is no config file {options.config}.")
     if options.nproc is not None and options.nproc < 1:
         raise UsageError("--nproc must be at least 1.")
-    with launch([f"--job.config_file={options.config}", *overrides], options.nproc) as process:
+    if not 0 <= options.node_rank < options.nnodes or (options.nnodes > 1 and not options.master):
+        raise UsageError("Several machines need --master HOST:PORT, and each a --node-rank below --nnodes.")
+    machines = (
+        f"--nnodes={options.nnodes}",
+        f"--node-rank={options.node_rank}",
+        f"--rdzv-endpoint={options.master}",
+    )
+    run = [f"--job.config_file={options.config}", *overrides]
+    with launch(run, options.nproc, machines if options.master else ONE_MACHINE) as process:
         pass
     sys.exit(process.returncode)

@@ -1,11 +1,9 @@
 """The `manifest.json` that `tst tokenize` writes last, once every shard of a folder is whole."""
 
 import json
-import os
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 from torchtitan_tst.errors import UsageError
 
@@ -59,22 +57,3 @@ def finished_manifest(folder: Path) -> Manifest | None:
             f"`tst tokenize` has not finished {folder}. Run the same command again to finish it."
         )
     return manifest
-
-
-def write_json(path: Path, value: Any) -> None:
-    write_whole(path, json.dumps(value, indent=1).encode() + b"\n")
-
-
-def draft_of(path: Path) -> Path:
-    """A hidden name, for this writer alone, under which to build a file."""
-    return path.with_name(f".{path.name}.{uuid4().hex}")
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """Write a file so that it is either whole or absent, even if several tasks write it at once."""
-    draft = draft_of(path)
-    with draft.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from torchtitan_tst.data.manifest import draft_of, write_whole
 from torchtitan_tst.errors import UsageError
+from torchtitan_tst.files import draft_of, write_whole
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type code, sequences, document boundaries

@@ -21,13 +21,12 @@ from torchtitan_tst.data.manifest import (
     VERSION,
     Manifest,
     read_manifest,
-    write_json,
-    write_whole,
 )
 from torchtitan_tst.data.parts import Job, Part, digest, split_into_parts
 from torchtitan_tst.data.tokenizer import TOKENIZER_FILES, load_encoder, resolve_tokenizer
 from torchtitan_tst.data.workers import run_in_processes
 from torchtitan_tst.errors import UsageError
+from torchtitan_tst.files import write_json, write_whole
 
 
 def tokenize(

@@ -50,7 +50,7 @@ class Superposition:
 
     def _check(self) -> None:
         if self.bag_size is None:
-            if self != Superposition():
+            if vars(self) != vars(Superposition()):
                 raise UsageError(
                     "[superposition] has no bag_size. Set superposition.bag_size, for example to 6."
                 )

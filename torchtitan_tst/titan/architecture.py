@@ -49,13 +49,17 @@ TITAN_ASSUMES = {
 }
 
 
+def is_tied(model_args: Any) -> bool:
+    return getattr(model_args, "enable_weight_tying", False)
+
+
 def set_llama_ffn(args: Any, ffn_dim: int) -> None:
     # Llama rounds its width up to a multiple. Starting from nothing, that is the multiple itself.
     args.multiple_of, args.ffn_dim_multiplier = ffn_dim, 1 / args.dim
 
 
 def to_hf_config(family: str, flavor: str, args: Mapping[str, Any]) -> dict[str, Any]:
-    """RoPE is written as transformers 4 spells it, which 5 reads too. 4 would silently ignore 5's spelling."""
+    """RoPE is spelled as in transformers 4, which 5 reads too. 4 would silently ignore 5's spelling."""
     if family not in FAMILY_OF.values():
         raise UsageError(
             f"Only llama3 and qwen3 models have a Hugging Face form here, not {family} {flavor}."

@@ -35,9 +35,6 @@ class Batches(BaseDataLoader):
 
     def __iter__(self) -> Iterator[Batch]:
         run, schedule, rows = self.run, self.run.schedule, iter(self.rows)
-        microbatches = run.rows_per_step // (
-            run.config.training.local_batch_size * run.dims.dp_replicate * run.dims.dp_shard
-        )
         run.started_at = time.perf_counter()
         while True:
             # The trainer asks for a step's batches only once the step before is over, and saved.
@@ -45,7 +42,7 @@ class Batches(BaseDataLoader):
                 for callback in self.at_switch:
                     callback()
             self.step += 1
-            for _ in range(microbatches):
+            for _ in range(run.microbatches):
                 if (batch := next(rows, None)) is None:
                     return
                 if isinstance(batch, Tensor):

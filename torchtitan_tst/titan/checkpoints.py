@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torchtitan.components.checkpoint import CheckpointManager
 from torchtitan.tools.logging import logger
 
+from torchtitan_tst.files import write_whole
 from torchtitan_tst.titan.config import Config
-from torchtitan_tst.titan.folder import write_whole
 from torchtitan_tst.titan.resume import checkpoint_folder, saved_steps
 
 ROLLED_BACK = "rolled-back"
@@ -70,5 +70,5 @@ class Rollback:
                 if step > self.step:
                     logger.info(f"Moving {path} to {aside}.")
                     path.rename(aside / path.name)
-            write_whole(self.marker, self.digest)
+            write_whole(self.marker, self.digest.encode())
         dist.barrier()

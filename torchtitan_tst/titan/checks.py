@@ -2,12 +2,15 @@
 
 from typing import Any
 
+from torch import Tensor
 from torchtitan.distributed import ParallelDims
+from torchtitan.protocols.model_converter import _registry_model_converter_cls as CONVERTERS
 from torchtitan.protocols.train_spec import TrainSpec
 
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.titan.config import Config
 from torchtitan_tst.titan.flavors import is_tied
+from torchtitan_tst.titan.resume import SavedState
 
 COUNTS = {
     "training": ["steps", "seq_len", "local_batch_size"],
@@ -79,6 +82,11 @@ def check_settings(config: Config) -> None:
         config.checkpoint.create_seed_checkpoint and not config.checkpoint.enable,
         "checkpoint.create_seed_checkpoint needs checkpoint.enable = true.",
     )
+    for name in config.model.converters:
+        refuse(
+            name not in CONVERTERS,
+            f"model.converters names {name!r}. Choose from {', '.join(CONVERTERS)}.",
+        )
     refuse(config.fault_tolerance.enable, "fault_tolerance.enable is not supported. Turn it off.")
     refuse(
         config.optimizer.early_step_in_backward,
@@ -172,6 +180,19 @@ def check_layout(config: Config, spec: TrainSpec, args: Any, dims: ParallelDims)
         refuse(
             getattr(args, "attn_type", "") == "varlen",
             "A pipeline cannot split varlen masks into microbatches. Set model.attn_type = 'flex'.",
+        )
+
+
+def check_weights(saved: SavedState, weights: dict[str, Tensor]) -> None:
+    """TorchTitan would load a part of a deeper model without a word, and fail late on any other mismatch."""
+    found = {name: tuple(entry.size) for name, entry in saved.entries.items() if hasattr(entry, "size")}
+    wanted = {name: tuple(weight.shape) for name, weight in weights.items()}
+    depth = 1 + max((int(name.split(".")[1]) for name in wanted if name.startswith("layers.")), default=0)
+    for name in (*wanted, *(name for name in found if name.startswith(f"layers.{depth}."))):
+        refuse(
+            found.get(name) != wanted.get(name),
+            f"{saved.path} holds another model: {name} is {found.get(name, 'absent')} there, and "
+            f"{wanted.get(name, 'absent')} here. Set [model] as it was, or use a new job.dump_folder.",
         )
 
 

@@ -17,9 +17,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchtitan.components import metrics
 from torchtitan.distributed import parallel_dims
 from torchtitan.distributed import utils as dist_utils
+from torchtitan.models.attention import ScaledDotProductAttentionWrapper
 from torchtitan.models.moe import kernels as moe_kernels
 from torchtitan.models.moe import utils as moe_utils
 from torchtitan.tools import utils
+
+from torchtitan_tst.errors import UsageError
 
 ACTIVE = torch._utils._get_available_device_type() in (None, "mps")
 
@@ -72,7 +75,15 @@ def install() -> None:
     torch.histc = _histc_of_integers  # type: ignore[assignment]
     moe_utils.generate_permute_indices = partial(moe_kernels.generate_permute_indices, use_cpu=True)
     warnings.filterwarnings("ignore", "In CPU autocast, but the target dtype is not supported")
-    warnings.filterwarnings("ignore", "DTensor random operators may not have complete support")
+    warnings.filterwarnings("ignore", "DTensor .* may not have complete support")
+
+
+def check_attention(args: Any, dims: parallel_dims.ParallelDims) -> None:
+    if ACTIVE and (dims.cp_enabled or getattr(args, "attn_type", "sdpa") != "sdpa"):
+        raise UsageError(
+            "PyTorch cannot train flex, varlen or context-parallel attention on a CPU. Use a GPU, or set "
+            "model.attn_type = 'sdpa' and parallelism.context_parallel_degree = 1."
+        )
 
 
 def adapt_model_args(args: Any) -> None:
@@ -80,10 +91,20 @@ def adapt_model_args(args: Any) -> None:
         args.moe_args.use_grouped_mm = False
 
 
-def adapt_fsdp(model: nn.Module) -> None:
+def adapt_model(model: nn.Module, dims: parallel_dims.ParallelDims) -> None:
     for module in model.modules():
         if ACTIVE and isinstance(module, FSDPModule):
             module.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum
+        if ACTIVE and dims.tp_enabled and isinstance(module, ScaledDotProductAttentionWrapper):
+            module.forward = partial(_attend_locally, module.forward)
+
+
+def _attend_locally(attend: Any, *qkv: Tensor, **options: Any) -> Tensor:
+    """DTensor has no rule for the CPU's attention. Heads are independent, so each rank does its own."""
+    if not isinstance(qkv[0], DTensor):
+        return attend(*qkv, **options)
+    heads = attend(*map(DTensor.to_local, qkv), **options)  # type: ignore[arg-type]
+    return DTensor.from_local(heads, qkv[0].device_mesh, qkv[0].placements)
 
 
 def distinct_shards() -> AbstractContextManager[Any]:

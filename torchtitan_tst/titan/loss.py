@@ -25,13 +25,13 @@ class BagLoss:
         loss = bag_cross_entropy(*factors, targets, weights, "sum", vocab_group=self.vocab_group)
         if self.dims.pp_enabled:
             # A pipeline runs backward on this sum, and TorchTitan divides only the loss that it reports.
-            return _with_gradient_times(loss, 1 / (self.run.positions_per_step * slots))
+            return with_gradient_times(loss, 1 / (self.run.positions_per_step * slots))
         if is_ddp(self.dims):
             # DDP averages gradients that are already divided by the global count. A summing hook would
             # count earlier microbatches again, since each one reduces the accumulated gradient.
-            return _with_gradient_times(loss, self.dims.dp_replicate)
+            return with_gradient_times(loss, self.dims.dp_replicate)
         return loss
 
 
-def _with_gradient_times(loss: Tensor, factor: float) -> Tensor:
-    return loss.detach() + (loss - loss.detach()) * factor
+def with_gradient_times(value: Tensor, factor: float) -> Tensor:
+    return value.detach() + (value - value.detach()) * factor

@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torchtitan.components.metrics import MetricsProcessor, _get_metrics_rank
 from torchtitan.tools.logging import logger
 
-from torchtitan_tst.titan.folder import MetricsFile, write_whole
+from torchtitan_tst.files import write_whole
+from torchtitan_tst.metrics_file import MetricsFile
 from torchtitan_tst.titan.run import Run
 
 
@@ -33,7 +34,7 @@ def keep_wandb_run(run: Run) -> None:
     resumed = run.origin is not None and not run.origin.foreign and run.start.step > 0
     restarted = any(os.environ.get(f"{name}_RESTART_COUNT", "0") != "0" for name in ("SLURM", "TORCHELASTIC"))
     run_id = path.read_text().strip() if (resumed or restarted) and path.exists() else secrets.token_hex(6)
-    write_whole(path, os.environ.setdefault("WANDB_RUN_ID", run_id) + "\n")
+    write_whole(path, os.environ.setdefault("WANDB_RUN_ID", run_id).encode())
     if not {"WANDB_RESUME_FROM", "WANDB_FORK_FROM"} & os.environ.keys():
         os.environ.setdefault("WANDB_RESUME", "allow")
 

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -21,8 +21,13 @@ T = TypeVar("T")
 
 def mix_in(instance: T, mixin: type) -> T:
     """Give one object a mixin's methods, ahead of its own. Its class keeps its name."""
-    instance.__class__ = type(type(instance).__name__, (mixin, type(instance)), {})
+    instance.__class__ = _mixed(mixin, type(instance))  # type: ignore[arg-type]
     return instance
+
+
+@cache  # torch.compile compiles once for each class
+def _mixed(mixin: type, base: type) -> type:
+    return type(base.__name__, (mixin, base), {})
 
 
 @dataclass
@@ -51,7 +56,7 @@ class BagModel(nn.Module):
     tok_embeddings: Any
     layers: Any
     output: Any
-    separator: int | None
+    separator: int | None = None
     by_token: ByToken | None = None
 
     def forward(self, tokens: Tensor, *args: Any, bags: Tensor | None = None, **kwargs: Any) -> Any:
@@ -66,6 +71,8 @@ class BagModel(nn.Module):
         tied = self.output is not None and self.output.tied_to
         if tied:
             self.output.weight = self.tok_embeddings.weight
+        for parameter in self.parameters():
+            parameter.zero_()  # gpt_oss leaves its routers' biases as they were allocated
         with cpu.distinct_shards():
             super().init_weights(buffer_device=buffer_device)  # type: ignore[misc]
         if tied:
@@ -84,7 +91,7 @@ def local_bags(bags: Tensor, tokens: Tensor, positions: Tensor | None) -> Tensor
     return bags.take_along_dim(positions.long()[..., None], dim=1)
 
 
-def convert(model: Any, *, tied: bool, separator: int | None) -> Any:
+def convert(model: Any, *, tied: bool) -> Any:
     embedding, output = getattr(model, "tok_embeddings", None), getattr(model, "output", None)
     if type(embedding) is not nn.Embedding or type(output) is not nn.Linear or output.bias is not None:
         raise UsageError(
@@ -94,7 +101,6 @@ def convert(model: Any, *, tied: bool, separator: int | None) -> Any:
     embedding.__class__, output.__class__ = BagEmbedding, Head
     if tied or output.weight is embedding.weight:
         model.output.tie(embedding)
-    model.separator = separator
     return mix_in(model, BagModel)
 
 
@@ -120,7 +126,6 @@ def adapt_to_layout(model: Any) -> None:
         model.by_token.hook_into(model.layers)
         # Two kinds of block, with and without recomputation, in two phases and in validation.
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 32)
-    cpu.adapt_fsdp(model)
 
 
 def reshard(model: nn.Module) -> None:

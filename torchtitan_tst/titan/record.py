@@ -23,6 +23,7 @@ class Record:
     step: int = 0
     schedule: Schedule = field(default_factory=Schedule)
     stem: dict[str, Any] | None = None
+    model: dict[str, Any] = field(default_factory=dict)
     tokens: int = 0
     positions: int = 0
     seconds: float = 0.0
@@ -45,6 +46,16 @@ class Record:
         return cls(**{**values, "schedule": Schedule(**values["schedule"])})
 
 
+def unseen_settings(args: Any) -> dict[str, Any]:
+    """The `[model]` settings that change what a model computes, but not the shapes of its weights."""
+    return {
+        **{key: getattr(args, key, None) for key in ("n_heads", "rope_theta", "norm_eps", "attn_mask_type")},
+        "rope_scaling_factor": getattr(getattr(args, "rope_scaling_args", None), "scaling_factor", None),
+        "top_k": getattr(getattr(args, "moe_args", None), "top_k", None),
+        "tie_embeddings": getattr(args, "enable_weight_tying", False),
+    }
+
+
 def continued(saved: SavedState, fresh: Record, config: Config, *, branch: bool) -> Record:
     """The record to go on from, given the one that this config would start with.
 
@@ -64,6 +75,9 @@ def continued(saved: SavedState, fresh: Record, config: Config, *, branch: bool)
             saved.path, "superposition", *({key: getattr(s, key) for key in keys} for s in (was, now))
         )
     _refuse_changes(saved.path, "stem", record.stem or {"layers": []}, fresh.stem or {"layers": []})
+    if not branch:  # a new stage may change them, as context extension does
+        _refuse_changes(saved.path, "model", record.model, fresh.model)
+    record = replace(record, model=fresh.model)
     if branch and config.superposition.steps and record.step <= min(was.switch_step, now.switch_step):
         return replace(record, schedule=now)
     if now.switch_step not in (0, was.switch_step):

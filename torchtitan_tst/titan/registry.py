@@ -51,7 +51,11 @@ def _look_up_and_check(name: str) -> registry.TrainSpec:
     config = sys._getframe(1).f_locals.get("job_config")  # TorchTitan's trainer passes only the name
     if config is not None and config.model.name == name and not isinstance(spec, ExtendedSpec):
         unset = sections.JobConfig()
-        if any(getattr(config, key, value) != value for key, value in vars(unset).items() if key != "model"):
+        if any(
+            vars(getattr(config, key, value)) != vars(value)
+            for key, value in vars(unset).items()
+            if key != "model"
+        ):
             exit_with(_not_extended(name))
     return spec
 

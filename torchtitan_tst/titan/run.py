@@ -2,10 +2,13 @@
 
 import time
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from torchtitan.components.tokenizer import BaseTokenizer, build_hf_tokenizer
+from torchtitan.config import TORCH_DTYPE_MAP
 from torchtitan.distributed import ParallelDims
 from torchtitan.protocols.train_spec import TrainSpec
 
@@ -16,7 +19,7 @@ from torchtitan_tst.superposition.schedule import Schedule
 from torchtitan_tst.titan import checks
 from torchtitan_tst.titan.config import Config, settle
 from torchtitan_tst.titan.flavors import model_args_for
-from torchtitan_tst.titan.record import Record, continued
+from torchtitan_tst.titan.record import Record, continued, unseen_settings
 from torchtitan_tst.titan.resume import Origin, SavedState, find_origin
 
 
@@ -25,7 +28,7 @@ class Run:
     config: Config
     dims: ParallelDims
     model_args: Any
-    tokenizer: BaseTokenizer | None
+    spec: TrainSpec
     rows_per_step: int
     origin: Origin | None
     start: Record
@@ -45,6 +48,7 @@ class Run:
         start = Record(
             schedule=config.superposition.schedule(config.training.steps),
             stem=config.stem.method(args.n_layers),
+            model=unseen_settings(args),
         )
         origin = find_origin(config)
         if origin and not origin.weights_only:
@@ -54,7 +58,11 @@ class Run:
                     "checkpoint.exclude_from_loading cannot hold train_state, since the step decides the phase. "
                     "To count from 0 again, set checkpoint.initial_load_model_only = true."
                 )
-        return cls(config, dims, args, _tokenizer(config, spec, args.vocab_size), rows, origin, start)
+        return cls(config, dims, args, spec, rows, origin, start)
+
+    @cached_property
+    def tokenizer(self) -> BaseTokenizer | None:
+        return _tokenizer(self.config, self.spec, self.model_args.vocab_size)
 
     @property
     def schedule(self) -> Schedule:
@@ -67,6 +75,19 @@ class Run:
     @property
     def positions_per_step(self) -> int:
         return self.rows_per_step * self.config.training.seq_len
+
+    @property
+    def microbatches(self) -> int:
+        """In a step, on each rank."""
+        ranks = self.dims.dp_replicate * self.dims.dp_shard
+        return self.rows_per_step // (self.config.training.local_batch_size * ranks)
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        """TorchTitan has no mixed precision under tensor or pipeline parallelism without FSDP."""
+        training, dims = self.config.training, self.dims
+        mixed = dims.fsdp_enabled or not (dims.tp_enabled or dims.pp_enabled)
+        return TORCH_DTYPE_MAP[training.mixed_precision_param if mixed else training.dtype]
 
     @property
     def separator(self) -> int | None:

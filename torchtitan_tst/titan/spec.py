@@ -21,10 +21,11 @@ from torchtitan.tools import utils
 from torchtitan.tools.logging import logger
 
 from torchtitan_tst.errors import UsageError
-from torchtitan_tst.titan import hash_moe, hugging_face, model, sizes, stem, stem_checks, stem_optimizer
+from torchtitan_tst.titan import cpu, hash_moe, hugging_face, model, sizes, stem, stem_checks, stem_optimizer
 from torchtitan_tst.titan.batches import Batches
+from torchtitan_tst.titan.checks import check_weights
 from torchtitan_tst.titan.config import Config
-from torchtitan_tst.titan.experts import ExpertLoad
+from torchtitan_tst.titan.experts import ExpertLoad, ignore_shape_inference, sum_partial_gradients
 from torchtitan_tst.titan.flavors import is_tied
 from torchtitan_tst.titan.folder import describe_run
 from torchtitan_tst.titan.loss import BagLoss
@@ -58,17 +59,18 @@ def extend(train_spec: TrainSpec) -> TrainSpec:
         build_metrics_processor_fn=builder.metrics,
         build_loss_fn=builder.loss,
         parallelize_fn=builder.parallelize,
+        pipelining_fn=builder.pipeline if train_spec.pipelining_fn else None,
         build_optimizers_fn=builder.optimizers,
         build_validator_fn=builder.validator,
         state_dict_adapter=builder.adapter if train_spec.state_dict_adapter else None,
     )
 
 
-def build_model(run: Run, stock: TrainSpec) -> nn.Module:
+def build_model(run: Run) -> Any:
     """The converted model, on the meta device."""
     args = run.model_args
     with torch.device("meta"), utils.set_default_dtype(TORCH_DTYPE_MAP[run.config.training.dtype]):
-        built = model.convert(stock.model_cls(args), tied=is_tied(args), separator=run.separator)
+        built = model.convert(run.spec.model_cls(args), tied=is_tied(args))
         if run.config.training.dtype == run.config.training.mixed_precision_param == "float32":
             built.layers.float()  # gpt_oss builds its blocks in bf16, and would then crash
         if isinstance(args, hash_moe.HashMoEArgs):
@@ -78,6 +80,8 @@ def build_model(run: Run, stock: TrainSpec) -> nn.Module:
             stem_checks.check(run, built)
             stem.convert(built, run)
             built.stem_tables.await_dense_weights = from_dense
+    if run.origin:
+        check_weights(run.origin.saved, built.state_dict())
     return built
 
 
@@ -89,7 +93,9 @@ class Builder:
 
     def tokenizer(self, job_config: Config) -> Any:
         self.run = run = Run.plan(job_config, self.stock, dist.get_world_size())
-        self.meta_model = build_model(run, self.stock)
+        cpu.check_attention(run.model_args, run.dims)
+        self.meta_model = build_model(run)
+        self.meta_model.separator = run.separator
         self.sizes = sizes.count(self.meta_model, run.model_args, job_config.training.seq_len)
         stem_checks.check_fit_here(run, self.sizes)
         self.device = torch.empty(0, device=utils.device_type).device
@@ -110,6 +116,11 @@ class Builder:
         self.batches = Batches(run, rows)
         if job_config.validation.enable:
             self.held_out = validation_rows(job_config, tokenizer, vocab_size=vocab_size, **rank)
+        if run.start.step and not run.restores("dataloader"):
+            logger.warning(
+                "The data is read from its start. Remove dataloader from checkpoint.exclude_from_loading once "
+                "this run has saved, or every restart will do so again."
+            )
         if dist.get_rank() == 0:
             for line in (str(self.sizes), run.describe_schedule(), *rows.describe()):
                 logger.info(line)
@@ -139,7 +150,16 @@ class Builder:
         with model.missing_projections_allowed():
             part = self.stock.parallelize_fn(part, parallel_dims, job_config)
         model.adapt_to_layout(part)
+        cpu.adapt_model(part, parallel_dims)
+        if parallel_dims.tp_enabled:
+            sum_partial_gradients(part, parallel_dims)
         return part
+
+    def pipeline(self, *args: Any) -> Any:
+        assert self.stock.pipelining_fn is not None
+        schedule, parts, *has_ends = self.stock.pipelining_fn(*args)
+        ignore_shape_inference(schedule, parts)
+        return schedule, parts, *has_ends
 
     def optimizers(self, parts: list[Any], optimizer_config: Any, parallel_dims: ParallelDims) -> Any:
         run, optimizers = self.run, self.stock.build_optimizers_fn(parts, optimizer_config, parallel_dims)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torchtitan.config import TORCH_DTYPE_MAP
 from torchtitan.models.utils import trunc_normal_
 from torchtitan.tools import utils
 
@@ -61,6 +60,8 @@ class TableModule(nn.Module):
     def __init__(self, layers: list[int], vocab: int, width: int) -> None:
         super().__init__()
         self.layer_ids, self.vocab, self.width = layers, vocab, width
+        for layer in layers:
+            setattr(self, str(layer), torch.empty(vocab, width, device="meta"))
         self.await_dense_weights = False  # then the tables are left out of the state dict until those load
         self.after_load: Callable[[], None] | None = None
 
@@ -79,10 +80,7 @@ class TableModule(nn.Module):
         store = Store.zeros(self.layer_ids, self.vocab, len(columns), home, betas, config.optimizer.eps)
         if run.origin is None or self.await_dense_weights:
             store.draw(self.width, columns, section.start_scale, torch.initial_seed(), device)
-        # TorchTitan has no mixed precision under TP alone.
-        mixed = dims.fsdp_enabled or not dims.tp_enabled
-        dtype = TORCH_DTYPE_MAP[config.training.mixed_precision_param if mixed else config.training.dtype]
-        self.tables = Tables(store, self.width, layout, device, dtype, host=host)
+        self.tables = Tables(store, self.width, layout, device, run.compute_dtype, host=host)
         if is_ddp(dims):  # the loss is scaled up for DDP's average, which the tables take no part in
             self.tables.grad_scale = 1 / dims.dp_replicate
         for layer, table in store.tables.items():

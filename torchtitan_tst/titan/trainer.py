@@ -74,7 +74,7 @@ class Trainer(train.Trainer):
 
     def _agree(self, health: Tensor) -> bool:
         """One collective tells all ranks whether any was asked to stop. Returns whether all are healthy."""
-        asked = self.stop.is_made(check_files=dist.get_rank() == 0)
+        asked = self.stop.is_made(check_files=os.environ.get("LOCAL_RANK") == "0")
         flags = torch.stack([~health.isfinite(), torch.full_like(health, asked).bool()]).int()
         dist.all_reduce(flags, dist.ReduceOp.MAX)
         broken, self.checkpointer.stopping = map(bool, flags.tolist())
@@ -86,7 +86,7 @@ class Trainer(train.Trainer):
         finally:
             self.checkpointer.wait()
             self.dataloader.rows.close()
-        if self.checkpointer.stopping and dist.get_rank() == 0:
+        if self.checkpointer.stopping and os.environ.get("LOCAL_RANK") == "0":
             self.stop.clear()
             logger.info(f"Stopped on request after step {self.step}. The same command goes on from there.")
 

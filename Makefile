@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# A folder with corpus/ and evals/, for the tests on real text and benchmarks. They are skipped without it.
+DATA ?=
+PYTEST := $(BIN)/python -m pytest $(if $(DATA),--shared-data=$(DATA))
+
+.PHONY: setup demo test test-slow test-gpu test-slurm lint
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) torch
+	$(PIP) --editable '.[dev]'
+	touch $@
+
+demo: setup
+	$(BIN)/tst demo
+
+test: setup
+	OMP_NUM_THREADS=1 $(PYTEST) --numprocesses 2 --dist loadfile
+
+test-slow: setup
+	OMP_NUM_THREADS=1 $(PYTEST) --numprocesses 2 -m slow
+
+test-gpu: setup
+	$(PYTEST) -m gpu
+
+test-slurm: setup
+	$(PYTEST) -m slurm
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

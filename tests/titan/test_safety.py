@@ -1,0 +1,131 @@
+"""Signals, kills, full disks and bad gradients lose no work."""
+
+import json
+import random
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from tests.runs import ONE_HOST, OURS, STOCK, TORCHRUN, Result, free_port, wait_until
+from tests.titan.test_resume import assert_same_state
+
+FAULTS = {"job.custom_config_module": "tests.titan.faults"}
+LONG = {"stem.layers": "1/2", "training.steps": 24, "superposition.steps": 9, "validation.freq": 5}
+ENDLESS = {"training.steps": 100_000, "validation.freq": 100_000}
+
+
+def test_the_switch_hook_runs_once_on_each_rank_between_the_phases(train, tmp_path):
+    env = {"RECORD_CALLS": str(tmp_path / "calls")}
+    run = train(FAULTS, nproc=2, env=env)
+    train({**FAULTS, "training.steps": 7}, nproc=2, env=env, folder=run.folder)
+    assert sorted(map(json.loads, (tmp_path / "calls").read_text().splitlines())) == [[0, 3, 3], [1, 3, 3]]
+
+
+@pytest.mark.parametrize("how", ["one rank", "stop file"])
+def test_a_stop_request_saves_one_step_on_all_ranks(train, how):
+    job = train.start(LONG, nproc=2)
+    wait_until(lambda: Result(job.folder).lines)
+    if how == "stop file":
+        (job.folder / "STOP").touch()
+    else:
+        job.signal(signal.SIGTERM, ranks=slice(1, 2))
+    stopped = job.wait()
+    assert stopped.code == 0 and stopped.saved[-1] == stopped.column("step")[-1] < 24
+    assert train(LONG, nproc=2, folder=job.folder).curves == train.once(LONG, nproc=2).curves
+
+
+def test_a_signal_before_the_first_step_ends_the_run_cleanly(train):
+    job = train.start(LONG, nproc=2)
+    wait_until(lambda: job.log.exists() and "Starting job" in job.log.read_text())
+    job.signal(signal.SIGTERM, ranks=slice(0, 1))
+    stopped = job.wait()
+    assert stopped.code == 0 and "Stopped on request after step 0" in stopped.log
+
+
+@pytest.mark.parametrize("launcher", [pytest.param("torchrun", marks=pytest.mark.slow), "tst train"])
+def test_sigterm_to_the_launcher_saves(train, tmp_path, launcher):
+    args = train.args(tmp_path, ENDLESS)
+    command = {
+        "torchrun": [*TORCHRUN, *ONE_HOST, "--nproc-per-node=2", "-m", OURS, *args],
+        "tst train": [sys.executable, "-m", "torchtitan_tst", "train", args[1], "--nproc", "2", *args[2:]],
+    }[launcher]
+    run = Result(tmp_path)
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        try:
+            wait_until(lambda: len(run.lines) > 4)
+        finally:
+            process.terminate()
+    assert run.saved == [3, run.column("step")[-1]]
+    assert process.returncode == 0 or launcher == "torchrun"  # torchrun reports any signal as a failure
+
+
+def test_two_torchrun_agents_train_as_two_nodes(train, tmp_path):
+    nodes = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    args = ["-m", STOCK, *train.args(tmp_path, {"stem.layers": "1/2"})]
+    agents = [subprocess.Popen([*TORCHRUN, *nodes, f"--node-rank={n}", *args]) for n in (0, 1)]
+    assert [agent.wait(300) for agent in agents] == [0, 0]
+    Result(tmp_path).assert_close_to(train.once({"stem.layers": "1/2"}))
+
+
+def test_a_bad_gradient_stops_the_run_before_the_update(train, tmp_path):
+    settings = {**FAULTS, "checkpoint.interval": 1, "checkpoint.keep_latest_k": 2}
+    assert "not finite at step 4" in train.error(
+        settings, nproc=2, folder=tmp_path, env={"NAN_GRADIENT": "1"}
+    )
+    run = Result(tmp_path)
+    assert run.saved == [2, 3] and all(tensor.isfinite().all() for tensor in run.state(3).values())
+
+
+def test_a_full_disk_leaves_the_previous_checkpoint_in_use(train, tmp_path):
+    settings = {**FAULTS, "checkpoint.interval": 2}
+    assert "could not be saved" in train.error(settings, nproc=2, folder=tmp_path, env={"FULL_DISK": "1"})
+    assert Result(tmp_path).saved == [2, 3]
+    resumed = train(settings, nproc=2, folder=tmp_path)
+    assert "Training starts at step 4" in resumed.log and resumed.curves == train.once(nproc=2).curves
+
+
+@pytest.mark.parametrize("mode", ["disabled", "async"])
+def test_purging_keeps_the_switch_and_counts_only_whole_checkpoints(train, tmp_path, mode):
+    (tmp_path / "checkpoint/step-99").mkdir(parents=True)
+    (tmp_path / "checkpoint/step-99/notes.txt").touch()
+    keep = {"checkpoint.interval": 1, "checkpoint.keep_latest_k": 2, "checkpoint.async_mode": mode}
+    saved = train({**keep, "training.steps": 9}, folder=tmp_path).saved
+    assert saved[0] == 3 and saved[-3:] == [7, 8, 9] and 5 not in saved
+
+
+@pytest.mark.parametrize("entry", [OURS, STOCK])
+def test_a_kill_during_the_first_save_does_not_skip_the_initial_weights(train, tmp_path, entry):
+    settings = {"checkpoint.enable": True, "checkpoint.initial_load_path": train.once().checkpoint(6)}
+    (tmp_path / "checkpoint/step-3").mkdir(parents=True)
+    (tmp_path / "checkpoint/step-3/__0_0.distcp").write_bytes(b"half")
+    assert train(settings, folder=tmp_path, entry=entry).curves == train.once(settings).curves
+
+
+@pytest.mark.parametrize("kills", [3, pytest.param(20, marks=pytest.mark.slow)])
+def test_kills_at_random_moments_change_nothing(train, tmp_path, kills):
+    steps = 4 * kills + 4
+    settings = {**LONG, "training.steps": steps, "superposition.steps": steps // 3}
+    settings |= {"checkpoint.interval": 2, "checkpoint.keep_latest_k": 2}
+    rng, run, half_written = random.Random(kills), Result(tmp_path), 0
+
+    def saving():
+        latest = max(run.saved or [0])
+        return any(int(path.name[5:]) > latest for path in tmp_path.glob("checkpoint/step-*"))
+
+    for kill in range(kills):
+        job = train.start(settings, nproc=2, folder=tmp_path)
+        wait_until(lambda job=job: job.log.exists() and "step: " in job.log.read_text())
+        if kill % 2:
+            wait_until(saving)
+        else:
+            time.sleep(rng.uniform(0, 0.4))
+        job.signal(signal.SIGKILL, ranks=rng.choice([slice(None), slice(0, 1), slice(1, 2)]))
+        assert job.wait().code != 0
+        half_written += saving()
+    assert half_written
+    finished, unbroken = train(settings, nproc=2, folder=tmp_path), train(settings, nproc=2)
+    assert finished.curves == unbroken.curves
+    assert_same_state(finished.state(steps), unbroken.state(steps))

@@ -1,0 +1,67 @@
+"""`tst plan run.toml --gpus 64 [--section.key value ...]`"""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import tyro
+
+from torchtitan_tst.errors import UsageError
+
+GIB = 2**30
+
+
+@dataclass
+class Plan:
+    """Check a config and show what its run needs. Further --section.key value flags replace its settings."""
+
+    config: tyro.conf.Positional[Path]
+    """The run's TOML file."""
+
+    gpus: int = 1
+    """Ranks in the run, over all machines."""
+
+    gpu_memory: float = 178
+    """GiB on each GPU. The default is a B200's."""
+
+
+def main(args: list[str]) -> None:
+    options, overrides = tyro.cli(Plan, args=args, prog="tst plan", return_unknown_args=True)
+    from rich.console import Console
+    from rich.table import Table
+
+    from torchtitan_tst import plugin  # noqa: F401
+    from torchtitan_tst.titan.memory import ON_HOST
+    from torchtitan_tst.titan.rehearsal import rehearse
+
+    logging.getLogger().setLevel(logging.ERROR)
+    plan = rehearse(
+        [f"--job.config_file={options.config}", *overrides], options.gpus, int(options.gpu_memory * GIB)
+    )
+    run, dims, training = plan.run, plan.run.dims, plan.run.config.training
+    end = run.after(max(training.steps, run.start.step))
+    degrees = {name: getattr(dims, name) for name in ("dp_replicate", "dp_shard", "cp", "tp", "pp", "ep")}
+    on_gpu = sum(size for use, size in plan.memory.items() if use != ON_HOST) / GIB
+
+    table = Table.grid(padding=(0, 2))
+    table.add_row("Model", f"{run.config.model.name} {run.config.model.flavor}: {plan.sizes}")
+    if run.start.stem:
+        table.add_row("Tables", f"layers {run.start.stem['layers']}, mode {run.start.stem['mode']}")
+    table.add_row("Schedule", run.describe_schedule())
+    if run.origin:
+        table.add_row("Start", f"after step {run.start.step:,}, from {run.origin.saved.path}")
+    table.add_row("Layout", ", ".join(f"{name} {n}" for name, n in degrees.items() if n > 1) or "one rank")
+    table.add_row(
+        "Step", f"{run.positions_per_step:,} positions, in {run.microbatches} microbatch(es) a rank"
+    )
+    table.add_row("Run", f"{end.tokens:,} tokens, {end.positions:,} positions")
+    table.add_row("FLOPs", f"{plan.sizes.flops_per_position * end.positions:.3g}")
+    table.add_row("Data", "\n".join(plan.data) or "not checked")
+    table.add_row("Memory a GPU", f"about {on_gpu:,.1f} of {options.gpu_memory:g} GiB (an estimate)")
+    for use, size in plan.memory.items():
+        table.add_row("", f"{size / GIB:8,.1f}  {use}")
+    if on_gpu > options.gpu_memory:
+        table.add_row("", "Lower training.local_batch_size, or set activation_checkpoint.mode.")
+    Console(markup=False, highlight=False, emoji=False).print(table)
+    if plan.problems:
+        raise UsageError("\n".join(plan.problems))
