@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from torchtitan_tst.errors import UsageError
+from torchtitan_tst.files import write_json
 
 FILE = "manifest.json"
 FORMAT = "torchtitan-tst tokens"

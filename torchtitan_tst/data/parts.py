@@ -14,9 +14,10 @@ import numpy as np
 
 from torchtitan_tst.data.background import map_ahead
 from torchtitan_tst.data.documents import TextFile, batched, read_documents
-from torchtitan_tst.data.manifest import PROGRESS, write_json
+from torchtitan_tst.data.manifest import PROGRESS
 from torchtitan_tst.data.megatron import ShardWriter
 from torchtitan_tst.data.tokenizer import Encoder
+from torchtitan_tst.files import write_json
 
 _BATCH = 2**20
 _MIN_PART_BYTES = 2**23
