@@ -46,9 +46,7 @@ def command(
             line += f" ({stage.loss - before.loss:+.5f})" if before and before.loss is not None else ""
         print(line)
     trust = ", trust_remote_code=True" * result.remote_code
-    print(
-        f"Exported step {result.step}. Load it with AutoModelForCausalLM.from_pretrained({str(out)!r}{trust})."
-    )
+    print(f"Exported step {result.step} for AutoModelForCausalLM.from_pretrained({str(out)!r}{trust}).")
 
 
 def main(args: list[str]) -> None:

@@ -7,10 +7,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from torchtitan_tst.data.manifest import write_json
+from torchtitan_tst.files import write_json
 from torchtitan_tst.hub import files
-from torchtitan_tst.hub.remote import modeling_stem
-from torchtitan_tst.hub.remote.modeling_balanced_moe import BalancedQwen3MoeForCausalLM
+from torchtitan_tst.hub.remote import modeling_balanced_moe, modeling_stem
 from torchtitan_tst.stem import compress
 from torchtitan_tst.titan.saved_model import SavedModel
 
@@ -29,15 +28,16 @@ class Form:
     token_counts: Tensor | None = None  # decide which tokens keep a row of their own
 
 
-def write_model(saved: SavedModel, folder: Path, form: Form = Form()) -> None:  # noqa: B008
+def write_model(saved: SavedModel, folder: Path, form: Form = Form()) -> None:
     config, stem = saved.hf_config(), saved.stem
     if stem:
         rows = form.table_rows or config["vocab_size"]
         config["stem"] = {"version": modeling_stem.VERSION, **stem, "rows": rows, "bits": form.table_bits}
         config |= files.write_code(folder, STEM_CLASSES[config["model_type"]])
     if form.expert_bias and (biases := saved.expert_biases()):
-        config["expert_bias"] = [biases[layer].tolist() for layer in sorted(biases)]
-        config |= files.write_code(folder, BalancedQwen3MoeForCausalLM)
+        by_layer = [biases[layer].tolist() for layer in sorted(biases)]
+        config["balance"] = {"version": modeling_balanced_moe.VERSION, "expert_bias": by_layer}
+        config |= files.write_code(folder, modeling_balanced_moe.BalancedQwen3MoeForCausalLM)
     ids = files.write_tokenizer(folder, saved.folder / "tokenizer")
     write_json(folder / "generation_config.json", ids)
     # As a model's setting, a padding id would freeze that token's embedding in fine-tuning.

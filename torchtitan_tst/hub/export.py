@@ -10,7 +10,7 @@ from typing import Literal
 import torch
 from safetensors import SafetensorError
 
-from torchtitan_tst.data.manifest import draft_of
+from torchtitan_tst.files import draft_of
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.hub.convert import Form, write_model
 from torchtitan_tst.hub.load import load

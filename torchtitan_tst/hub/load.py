@@ -47,8 +47,8 @@ class Loaded:
         if not isinstance(tables, ServedTables):
             return None
         return (
-            f"Row cache: {tables.policy.capacity:,} of {self.stem['rows']:,} rows in {tables.cache.nbytes:,} bytes, "
-            f"hit rate {tables.hit_rate:.1%} of {tables.hits + tables.misses:,} lookups."
+            f"Row cache: {tables.policy.capacity:,} of {self.stem['rows']:,} rows, {tables.cache.nbytes:,} "
+            f"bytes. Hit rate {tables.hit_rate:.1%} in {tables.hits + tables.misses:,} lookups."
         )
 
 
@@ -130,9 +130,8 @@ def read_tables(folder: Path, config: Any, dtype: torch.dtype, *, in_memory: boo
     state = {}
     for path in sorted(folder.glob("model*.safetensors")):
         with safe_open(path, "pt") as file:
-            state |= {
-                key[len(TABLES) :]: file.get_tensor(key) for key in file.keys() if key.startswith(TABLES)
-            }  # noqa: SIM118
+            keys = [key for key in file.keys() if key.startswith(TABLES)]  # noqa: SIM118
+            state |= {key.removeprefix(TABLES): file.get_tensor(key) for key in keys}
     if lacking := tables.state_dict().keys() - state.keys():
         raise UsageError(f"The files in {folder} lack {TABLES}{min(lacking)}.")
     for key, tensor in state.items():

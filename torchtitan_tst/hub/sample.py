@@ -22,7 +22,7 @@ def sample_rows(
     """`(rows, length)`, about `tokens` in all: spread evenly over shards, or from the start of text."""
     if not entries:
         raise UsageError(
-            f"This needs text, and the run's [data] section names none. Give {flag} FILE_OR_FOLDER."
+            f"This needs text or token shards, and no [data] section names any. Give {flag} PATH."
         )
     encoder = load_encoder(tokenizer)
     paths, files = find_all(flag, entries)

@@ -11,7 +11,9 @@ from torchtitan.models.moe import MoEArgs
 from torchtitan.models.qwen3.model.args import Qwen3ModelArgs
 
 from torchtitan_tst.errors import UsageError
-from torchtitan_tst.titan import cpu
+from torchtitan_tst.titan import cpu, pretrained
+from torchtitan_tst.titan.architecture import is_tied as is_tied
+from torchtitan_tst.titan.architecture import set_llama_ffn
 from torchtitan_tst.titan.config import Config
 from torchtitan_tst.titan.hash_moe import HashMoEArgs
 from torchtitan_tst.titan.sections import Shape
@@ -30,13 +32,8 @@ HOMES = {
 def _llama(dim: int, layers: int, heads: int, kv_heads: int, ffn: int, **more: Any) -> TransformerModelArgs:
     more = {"rope_scaling_args": RoPEScalingArgs(scaling_factor=1.0), **more}
     args = TransformerModelArgs(dim=dim, n_layers=layers, n_heads=heads, n_kv_heads=kv_heads, **more)
-    _set_llama_ffn(args, ffn)
+    set_llama_ffn(args, ffn)
     return args
-
-
-def _set_llama_ffn(args: Any, ffn_dim: int) -> None:
-    # Llama rounds its width up to a multiple. Starting from nothing, that is the multiple itself.
-    args.multiple_of, args.ffn_dim_multiplier = ffn_dim, 1 / args.dim
 
 
 FLAVORS: dict[str, dict[str, Any]] = {
@@ -72,13 +69,14 @@ FLAVORS: dict[str, dict[str, Any]] = {
 
 
 def model_args_for(config: Config, flavors: Mapping[str, Any]) -> Any:
-    """A copy of the flavor's arguments, with the config's shape."""
+    """A copy of the flavor's arguments, or those of `model.from_hf`, with the config's shape."""
     model = config.model
     if model.flavor not in flavors:
         raise UsageError(
-            f"model.flavor = {model.flavor!r} is not a flavor of {model.name}. Choose from {', '.join(flavors)}."
+            f"model.flavor = {model.flavor!r} is not a flavor of {model.name}. "
+            f"Choose from {', '.join(flavors)}."
         )
-    args = copy.deepcopy(flavors[model.flavor])
+    args = pretrained.start_from_hf(config) if model.from_hf else copy.deepcopy(flavors[model.flavor])
     is_llama = hasattr(args, "ffn_dim_multiplier")
     for key in fields(Shape):
         value = getattr(model, key.name)
@@ -88,22 +86,21 @@ def model_args_for(config: Config, flavors: Mapping[str, Any]) -> Any:
             value = None
         elif type(value) in (int, float) and not value > 0:
             raise UsageError(f"model.{key.name} = {value} must be above 0.")
+        if key.name in ("from_hf", "context_length"):
+            continue
         if key.name == "tie_embeddings":
             args.enable_weight_tying = value
         elif key.name == "ffn_dim" and is_llama:
-            _set_llama_ffn(args, value)  # type: ignore[arg-type]
+            set_llama_ffn(args, value)  # type: ignore[arg-type]
         elif not any(_set(args, home, value) for home in HOMES.get(key.name, [key.name])):
             raise UsageError(f"model.{key.name} does not apply to {model.name} {model.flavor}. Remove it.")
+    pretrained.check_fit(config, args)
     try:
         args.update_from_config(config)
     except NotImplementedError as error:
         raise UsageError(f"{model.name} {model.flavor} does not work with this layout: {error}") from error
     cpu.adapt_model_args(args)
     return args
-
-
-def is_tied(model_args: Any) -> bool:
-    return getattr(model_args, "enable_weight_tying", False)
 
 
 def _set(args: Any, path: str, value: Any) -> bool:

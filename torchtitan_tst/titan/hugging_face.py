@@ -1,10 +1,14 @@
-"""Start a run from a Hugging Face model."""
+"""Make TorchTitan's Hugging Face adapters work for tied weights, and for any number of ranks."""
 
+from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torchtitan.models.llama3.model.state_dict_adapter import Llama3StateDictAdapter
 from torchtitan.protocols import BaseStateDictAdapter
 
-from torchtitan_tst.titan.flavors import is_tied
+from torchtitan_tst.titan.architecture import is_tied
 from torchtitan_tst.titan.model import mix_in
 
 
@@ -15,5 +19,24 @@ class _Tied(BaseStateDictAdapter):
         return super().to_hf({key: value for key, value in state_dict.items() if key != "output.weight"})
 
 
+class _WholeHeads(Llama3StateDictAdapter):
+    """A mixin. RoPE's permutation works within a head, and a rank's shard may end in the middle of one."""
+
+    def _permute(self, weight: Tensor, *shape: int) -> Tensor:
+        return _on_whole(super()._permute, weight, *shape)
+
+    def _reverse_permute(self, weight: Tensor, *shape: int) -> Tensor:
+        return _on_whole(super()._reverse_permute, weight, *shape)
+
+
+def _on_whole(change: Callable[..., Tensor], weight: Tensor, *args: int) -> Tensor:
+    if not isinstance(weight, DTensor):
+        return change(weight, *args)
+    changed = change(weight.full_tensor(), *args)
+    return distribute_tensor(changed, weight.device_mesh, weight.placements, src_data_rank=None)
+
+
 def adapt(adapter: BaseStateDictAdapter, model_args: Any) -> BaseStateDictAdapter:
+    if isinstance(adapter, Llama3StateDictAdapter):
+        mix_in(adapter, _WholeHeads)
     return mix_in(adapter, _Tied) if is_tied(model_args) else adapter

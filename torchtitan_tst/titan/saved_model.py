@@ -51,8 +51,8 @@ class SavedModel:
         model = cls(run_dir, config, chosen, SavedState(steps[chosen]))
         if step is None and 0 < chosen <= model.switch_step:
             raise UsageError(
-                f"The latest checkpoint of {run_dir}, step {chosen}, is still in superposition, which ends after "
-                f"step {model.switch_step}: it predicts bags, not tokens. Train on, or ask for it with --step {chosen}."
+                f"The latest checkpoint of {run_dir}, step {chosen}, is still in superposition, which ends "
+                f"after step {model.switch_step}. Train on, or ask for it with --step {chosen}."
             )
         return model
 

@@ -12,6 +12,12 @@ from torchtitan_tst.superposition.config import Superposition
 class Shape:
     """Keys added to `[model]`. Each replaces the flavor's value."""
 
+    from_hf: str | None = None
+    """Start from this Llama or Qwen3 model, by folder or hub name: its shape, weights and tokenizer."""
+
+    context_length: int | None = None
+    """The context that an export states, if above training.seq_len. Unset: that of model.from_hf."""
+
     dim: int | None = None
     """Width of the model."""
 
@@ -65,8 +71,32 @@ class Shape:
 
 
 @dataclass
+class Evaluation:
+    """Score the model with lm-eval when `torchtitan_tst.train` has finished a run."""
+
+    tasks: list[str] = field(default_factory=list)
+    """lm-eval tasks, or suites such as tst and stem. Empty: no evaluation."""
+
+    data_dir: str | None = None
+    """A folder with the tasks' data, for machines without internet."""
+
+    limit: int | None = None
+    """Examples to score in each task. Unset: all."""
+
+    num_fewshot: int | None = None
+    """Examples in each prompt. Unset: the task's own number."""
+
+    batch_size: int = 8
+    """Texts scored at once."""
+
+    max_length: int | None = None
+    """Longer texts lose their start. Unset: the model's context."""
+
+
+@dataclass
 class JobConfig:
     model: Shape = field(default_factory=Shape)
     superposition: Superposition = field(default_factory=Superposition)
     stem: Stem = field(default_factory=Stem)
     data: Data = field(default_factory=Data)
+    evaluation: Evaluation = field(default_factory=Evaluation)

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor, nn
 from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
+VERSION = 1
+
 
 class BalancedQwen3MoeConfig(Qwen3MoeConfig):
-    """`expert_bias` lists each layer's biases. Here they stay exact when the weights are loaded in 16 bits."""
+    """`balance` lists each layer's biases. Here they stay exact when the weights load in 16 bits."""
 
     model_type = "balanced_qwen3_moe"
 
@@ -33,6 +35,8 @@ class BalancedQwen3MoeForCausalLM(Qwen3MoeForCausalLM):
     config_class = BalancedQwen3MoeConfig
 
     def __init__(self, config: Any) -> None:
+        if config.balance["version"] > VERSION:
+            raise ValueError("This model was exported by a newer torchtitan-tst. Upgrade it to open it.")
         super().__init__(config)
-        for layer, bias in zip(self.model.layers, config.expert_bias, strict=True):
+        for layer, bias in zip(self.model.layers, config.balance["expert_bias"], strict=True):
             layer.mlp.gate.register_forward_hook(_Choose(bias, config.num_experts_per_tok))

@@ -1,0 +1,77 @@
+"""`tst edit MODEL --source Spain --target Germany --prompt "The capital of Spain is"`"""
+
+from pathlib import Path
+from typing import Literal
+
+import tyro
+
+from torchtitan_tst.errors import UsageError
+from torchtitan_tst.hub.options import Loading
+
+
+def command(
+    model: str,
+    /,
+    source: str,
+    target: str,
+    loading: tyro.conf.OmitArgPrefixes[Loading],
+    prompt: str | None = None,
+    out: Path | None = None,
+    scheme: Literal["average", "pad-left", "pad-right", "copy", "subset"] = "average",
+    layers: tuple[int, ...] = (),
+    keep: tuple[int, ...] = (),
+    top: int = 5,
+) -> None:
+    """Make one entity read another's rows in STEM's tables, and show the effect. The model is not changed.
+
+    Args:
+        model: A run folder, an export, or a model's name on the hub.
+        source: The entity as texts mention it, with or without a space before it.
+        target: The entity whose rows it reads.
+        prompt: A text that mentions the source, to predict from. By default the source alone.
+        out: Save the edit here, for the --edits of any command.
+        scheme: What to do when the two have different numbers of tokens.
+        layers: The layers to edit. By default all that have a table.
+        keep: For subset, which of the target's tokens to use, from 0. By default evenly spaced ones.
+        top: How many predictions to show.
+    """
+    from rich.console import Console
+    from rich.table import Table
+
+    from torchtitan_tst.hub.edit import Edit, next_tokens, spellings
+    from torchtitan_tst.hub.generate import encode_prompt
+    from torchtitan_tst.hub.load import load
+
+    edit = Edit(source, target, scheme, layers, keep)
+    if top < 1:
+        raise UsageError("--top must be at least 1.")
+    loaded, prompt = load(model, loading), prompt or edit.source
+    tokenizer = loaded.tokenizer
+    before = next_tokens(loaded, prompt)
+    with edit.apply(loaded):
+        after = next_tokens(loaded, prompt)
+    if not edit.mentions(tokenizer, encode_prompt(loaded, prompt)):
+        raise UsageError(f"The prompt does not mention {edit.source!r} in tokens of its own. Case matters.")
+
+    source_tokens, target_tokens = (
+        [tokenizer.decode(token) for token in spellings(tokenizer, text)[1]]
+        for text in (edit.source, edit.target)
+    )
+    print(f"{source_tokens} reads the rows of {target_tokens}")
+    table = Table("Before", "", "After", "", box=None)
+    for tokens in zip(
+        *(each.argsort(descending=True)[:top].tolist() for each in (before, after)), strict=True
+    ):
+        cells = (
+            (repr(tokenizer.decode(t)), f"{each[t]:.2%}")
+            for t, each in zip(tokens, (before, after), strict=True)
+        )
+        table.add_row(*(cell for pair in cells for cell in pair))
+    Console(markup=False, emoji=False, highlight=False).print(table)
+    if out:
+        edit.write(out)
+        print(f"Saved {out}")
+
+
+def main(args: list[str]) -> None:
+    tyro.cli(command, args=args, prog="tst edit")
