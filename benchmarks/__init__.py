@@ -1,0 +1,1 @@
+"""Time the product beside its rivals: `python -m benchmarks --help`."""

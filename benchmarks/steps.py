@@ -1,0 +1,194 @@
+"""Whole training steps, through the real trainers. Each contender has a process, and so a peak, of its own."""
+
+import multiprocessing
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.measure import GPU, Table, peak_bytes, race, reset_peak, seconds, show_time
+from torchtitan_tst.demo.corpus import train_tokenizer
+
+Settings = dict[str, Any]
+COMPILED = {"compile.enable": ""}
+TST = {"superposition.bag_size": 6}
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    settings: Settings = field(default_factory=dict)
+    ours: bool = True
+
+
+@dataclass(frozen=True)
+class Step:
+    loss: float
+    seconds: float
+    waited: float  # for data
+    peak: int
+
+
+def serve(pipe: Connection, flags: list[str], ours: bool) -> None:
+    os.environ.update(LOCAL_RANK="0", RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    from torchtitan import train
+    from torchtitan.tools.logging import logger
+
+    from benchmarks import recipes
+    from torchtitan_tst import plugin  # noqa: F401
+    from torchtitan_tst.stop import StopRequest
+    from torchtitan_tst.titan import config, registry, run, trainer
+
+    logger.setLevel("ERROR")
+    job = config.load_config(flags)
+    if ours:
+        subject = trainer.Trainer(job, StopRequest())
+    else:
+        job.model.name = recipes.register(run.Run.plan(job, registry.extended_spec(job).builder.stock, 1))
+        subject = train.Trainer(job)
+    metrics, batches, logged = subject.metrics_processor, subject.batch_generator(subject.dataloader), []
+    metrics.should_log, metrics.log = lambda step: True, lambda step, loss, *rest, **more: logged.append(loss)
+    while pipe.recv():
+        subject.step += 1
+        metrics.data_loading_times.clear()
+        try:
+            time = seconds(lambda: subject.train_step(batches))
+        except torch.OutOfMemoryError:
+            return pipe.send(None)
+        pipe.send(Step(logged[-1], time, sum(metrics.data_loading_times), peak_bytes()))
+        if subject.step == 1:  # leave compilation out of the peak
+            reset_peak()
+        torch.cuda.empty_cache()  # the others need the GPU's memory for their turn
+
+
+def compare(
+    method: str, tokens: np.ndarray, shared: Settings, contenders: list[Contender], rounds: int
+) -> Table:
+    steps: dict[str, list[Step]] = {}
+    timers, first_losses = {}, {}
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        np.save(Path(folder, "tokens.npy"), (tokens % shared["model.vocab_size"]).astype(np.uint32))
+        train_tokenizer(["unused"], 258, Path(folder))
+        base = {
+            "model.hf_assets_path": folder,
+            "data.train": f"{folder}/tokens.npy",
+            "data.no-check-tokenizer": "",
+            "debug.seed": 0,
+            "activation_checkpoint.mode": "none",
+            "training.mixed_precision_param": "bfloat16" if GPU else "float32",
+        }
+        for number, contender in enumerate(contenders):
+            settings = {**base, "job.dump_folder": f"{folder}/{number}", **shared, **contender.settings}
+            flags = [f"--{key}={value}".removesuffix("=") for key, value in settings.items()]
+            pipe, theirs = multiprocessing.Pipe()
+            worker = multiprocessing.get_context("spawn").Process(
+                target=serve, args=(theirs, flags, contender.ours)
+            )
+            worker.start()
+            stack.callback(worker.kill)
+            theirs.close()
+
+            def take_step(pipe: Connection = pipe, name: str = contender.name) -> float:
+                pipe.send(True)
+                steps.setdefault(name, []).append(step := pipe.recv())
+                return step and step.seconds
+
+            if take_step() is None:  # out of memory
+                continue
+            timers[contender.name] = take_step
+            # The same seed and data give the same first loss, except that the authors draw other tables.
+            loss = steps[contender.name][0].loss
+            method_used = settings.get("superposition.bag_size"), settings.get("stem.layers")
+            error = abs(loss / first_losses.setdefault(method_used, loss) - 1)
+            assert error < (1e-2 if GPU or method_used[1] else 1e-5), (
+                f"{contender.name} is off by {error:.1e}"
+            )
+        times = race(timers, rounds)
+    rows = [
+        [
+            name,
+            show_time(time),
+            f"{time / next(iter(times.values())):.2f}×",
+            f"{steps[name][-1].peak / 2**30:.2f} GiB",
+            f"{sum(step.waited for step in steps[name][1:]) / (rounds * time):.2%}",
+        ]
+        for name, time in times.items()
+    ]
+    header = ["", "Step", "Against the first", "Peak memory", "Waiting for data"]
+    return Table(f"{method}; median of {rounds}.", header, rows)
+
+
+def _batch(rows: int, at_once: int, length: int) -> Settings:
+    return {
+        "training.global_batch_size": rows,
+        "training.local_batch_size": at_once,
+        "training.seq_len": length,
+    }
+
+
+# Two of 30 layers, and 2/30 of the vocabulary, leave the head its share of the FLOPs.
+CUT_270M = {"model.flavor": "tst-270m", "model.n_layers": 2, "model.vocab_size": 8550}
+MODEL_270M = {"model.flavor": "tst-270m", "model.vocab_size": 128_256} if GPU else CUT_270M
+NAME_270M = "`tst-270m`" + ("" if GPU else " cut to 2 layers and a vocabulary of 8,550")
+PAPER = "The paper's recipe"
+
+
+def superposition(tokens: np.ndarray) -> Iterator[Table]:
+    rows = 16 if GPU else 1
+    ours = {**COMPILED, "training.local_batch_size": min(rows, 8)}
+    contenders = [
+        Contender("Ours, s=6", {**ours, **TST}),
+        Contender("Ours, s=16", {**ours, "superposition.bag_size": 16}),
+        Contender("Ours, next-token", ours),
+        Contender("Ours, s=6, eager", {**TST, "training.local_batch_size": min(rows, 8)}),
+        *(
+            Contender(
+                f"{PAPER}, s=6, {how}" + f", {at_once} rows at once" * GPU,
+                {**TST, **compiling, "training.local_batch_size": at_once},
+                ours=False,
+            )
+            for how, compiling, sizes in (("eager", {}, (1, 2)), ("compiled", COMPILED, (4, 8)))
+            for at_once in (sizes if GPU else (1,))
+        ),
+    ]
+    method = f"{NAME_270M}, {rows * 4096:,} positions a step in rows of 4,096"
+    yield compare(method, tokens, {**MODEL_270M, **_batch(rows, 1, 4096)}, contenders, rounds=5)
+
+
+def memory(tokens: np.ndarray) -> Iterator[Table]:
+    contenders = [
+        Contender("Ours, s=6", {**TST, **COMPILED}),
+        Contender(f"{PAPER}, s=6, eager", TST, ours=False),
+    ]
+    method = f"{NAME_270M}, 16,384 positions in one microbatch"
+    yield compare(method, tokens, {**MODEL_270M, **_batch(4, 4, 4096)}, contenders, rounds=1)
+
+
+def stem(tokens: np.ndarray) -> Iterator[Table]:
+    half = {"stem.layers": "1/2"}
+    contenders = [
+        Contender("Dense", COMPILED if GPU else {}),
+        Contender("STEM 1/2", {**half, **(COMPILED if GPU else {})}),
+        Contender("STEM 1/2, the authors' way", {**half, "optimizer.implementation": "foreach"}, ours=False),
+    ]
+    model, name = (
+        {"model.flavor": "stem-350m", "model.vocab_size": 32_000, **_batch(32, 8, 2048)},
+        "`stem-350m`",
+    )
+    if not GPU:
+        cut = {"dim": 384, "n_layers": 2, "n_heads": 6, "n_kv_heads": 2, "ffn_dim": 1024, "vocab_size": 8192}
+        model |= {**{f"model.{key}": value for key, value in cut.items()}, **_batch(256, 16, 256)}
+        name += " cut to width 384, 2 layers, a vocabulary of 8,192 and rows of 256, eager"
+    yield compare(f"{name}, 65,536 positions a step", tokens, model, contenders, rounds=5 if GPU else 3)
+    if GPU:
+        host = {**COMPILED, "stem.layers": "1/3", "stem.placement": "host"}
+        model = {"model.flavor": "stem-1b", "model.vocab_size": 128_256, **_batch(64, 2, 4096)}
+        contenders = [Contender("Dense", COMPILED), Contender("STEM 1/3, host tables", host)]
+        yield compare("`stem-1b`, 262,144 positions a step", tokens, model, contenders, rounds=2)
