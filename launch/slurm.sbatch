@@ -15,8 +15,8 @@ set -euo pipefail
 
 export TST_STOP_FILE="$PWD/.tst-stop-$SLURM_JOB_ID"
 rm -f "$TST_STOP_FILE"
-interrupted=false
-trap 'interrupted=true; touch "$TST_STOP_FILE"' USR1 TERM
+# A preemption signals only `tst train`, which makes the same file.
+trap 'touch "$TST_STOP_FILE"' USR1 TERM
 
 hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
 master="${hosts%%$'\n'*}:$((20000 + SLURM_JOB_ID % 10000))"
@@ -30,10 +30,9 @@ training=$!
 while kill -0 "$training" 2>/dev/null; do wait "$training" || true; done
 status=0
 wait "$training" || status=$?
-rm -f "$TST_STOP_FILE"
 
 # scancel sends SIGTERM too, but its job is no longer running.
-if $interrupted && [[ $(squeue --noheader --jobs "$SLURM_JOB_ID" --format %T) == RUNNING ]]; then
+if rm "$TST_STOP_FILE" 2>/dev/null && [[ $(squeue --noheader --jobs "$SLURM_JOB_ID" --format %T) == RUNNING ]]; then
     echo "Requeueing job $SLURM_JOB_ID."
     scontrol requeue "$SLURM_JOB_ID"
 fi

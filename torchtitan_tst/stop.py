@@ -13,19 +13,13 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.signalled = False
-        self.files = [Path(name)] if (name := os.environ.get("TST_STOP_FILE")) else []
         for number in SIGNALS:
             signal.signal(number, self._note)
 
     def _note(self, number: int, frame: object) -> None:
         self.signalled = True
 
-    def watch(self, dump_folder: Path) -> None:
-        self.files.append(dump_folder / FILE)
 
-    def is_made(self, *, check_files: bool) -> bool:
-        return self.signalled or (check_files and any(file.exists() for file in self.files))
-
-    def clear(self) -> None:
-        for file in self.files:
-            file.unlink(missing_ok=True)
+def stop_file_exists(dump_folder: Path) -> bool:
+    """The user's is in the dump folder. A launcher names one of its own, and removes that one itself."""
+    return (dump_folder / FILE).exists() or os.path.exists(os.environ.get("TST_STOP_FILE", ""))

@@ -16,7 +16,13 @@ MODELS = {
     "qwen-moe": {**QWEN, **EXPERTS, "model.flavor": "debugmodel_moe", "model.expert_dim": 16},
     "hash-moe": {**QWEN, "model.flavor": "hash-moe-350m", "model.num_experts": 4},
     "llama4": {**EXPERTS, "model.name": "llama4", "model.ffn_dim": 32, "model.top_k": 1},
-    "deepseek": {**EXPERTS, "model.name": "deepseek_v3", "model.ffn_dim": 32, "model.expert_dim": 16},
+    "deepseek": {
+        **EXPERTS,
+        "model.name": "deepseek_v3",
+        "model.ffn_dim": 32,
+        "optimizer.lr": 0.002,
+        "model.expert_dim": 16,
+    },
     "gpt-oss": {
         **PLAIN_ATTENTION,
         **EXPERTS,

@@ -4,7 +4,7 @@ Such a row still decays, and still moves on its fading moments. After its last u
 `σ = √v`, the `j`-th idle step moves it by `−m·qⱼ / (σ + eⱼ)`, where `qⱼ` and `eⱼ` depend on the step and not on
 the element. The terms fade by β₁/√β₂ each, so a few hundred count. Dropping `eps` would make their sum a single
 factor, but is 8% off for small gradients. Instead a Gauss quadrature over `log eⱼ`, with weights `qⱼ`, replaces
-them by four or so terms of the same form, whose sum is the same to fp32 rounding for every `σ`.
+them by about seven terms of the same form, whose sum is the same to fp32 rounding for every `σ`.
 """
 
 import math

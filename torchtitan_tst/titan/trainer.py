@@ -15,7 +15,7 @@ from torchtitan import train
 from torchtitan.tools.logging import init_logger, logger
 
 from torchtitan_tst.errors import UsageError
-from torchtitan_tst.stop import StopRequest
+from torchtitan_tst.stop import FILE, StopRequest, stop_file_exists
 from torchtitan_tst.titan import checks
 from torchtitan_tst.titan.checkpoints import Checkpointer, Rollback
 from torchtitan_tst.titan.config import Config, load_config
@@ -35,7 +35,6 @@ class Trainer(train.Trainer):
         super().__init__(config)
         self.run, self.stop = builder.run, stop
         self.losses = torch.zeros((), device=self.device)
-        stop.watch(self.run.folder)
         mix_in(self.checkpointer, Checkpointer).switch_step = self.run.schedule.switch_step
         rollback.set_later_checkpoints_aside()
         before_other_hooks(self.optimizers, self._agree_before_update)
@@ -74,7 +73,7 @@ class Trainer(train.Trainer):
 
     def _agree(self, health: Tensor) -> bool:
         """One collective tells all ranks whether any was asked to stop. Returns whether all are healthy."""
-        asked = self.stop.is_made(check_files=os.environ.get("LOCAL_RANK") == "0")
+        asked = self.stop.signalled or (_first_on_host() and stop_file_exists(self.run.folder))
         flags = torch.stack([~health.isfinite(), torch.full_like(health, asked).bool()]).int()
         dist.all_reduce(flags, dist.ReduceOp.MAX)
         broken, self.checkpointer.stopping = map(bool, flags.tolist())
@@ -86,15 +85,19 @@ class Trainer(train.Trainer):
         finally:
             self.checkpointer.wait()
             self.dataloader.rows.close()
-        if self.checkpointer.stopping and os.environ.get("LOCAL_RANK") == "0":
-            self.stop.clear()
+        if self.checkpointer.stopping and _first_on_host():
+            (self.run.folder / FILE).unlink(missing_ok=True)
             logger.info(f"Stopped on request after step {self.step}. The same command goes on from there.")
+
+
+def _first_on_host() -> bool:
+    return os.environ.get("LOCAL_RANK", "0") == "0"
 
 
 def main(args: list[str], stop: StopRequest) -> Config | None:
     """Train. If the run reached its last step, the first rank gets its config back."""
     init_logger()
-    if os.environ.get("LOCAL_RANK", "0") != "0" and "LOG_RANK" not in os.environ:
+    if not _first_on_host() and "LOG_RANK" not in os.environ:
         logger.addFilter(lambda record: record.levelno >= logging.ERROR or record.filename == "metrics.py")
     try:
         config = load_config(args)
