@@ -135,7 +135,7 @@ class Builder:
         if dist.get_rank() == 0 and job_config.checkpoint.enable and not job_config.checkpoint.load_only:
             remove_unfinished_saves(checkpoint_folder(job_config))
         if writes_metrics(self.run):
-            describe_run(self.run)
+            describe_run(self.run, self.sizes)
             keep_wandb_run(self.run)
         dist.barrier()
         stock = (self.stock.build_metrics_processor_fn or build_metrics_processor)(job_config, *args)
