@@ -10,6 +10,8 @@ COMMANDS = {
     "tokenize": "Turn text into token shards",
     "plan": "Check a config, and show what its run will need",
     "train": "Train from a TOML file on this machine",
+    "sweep": "Train a grid of runs and their baselines, here or as a SLURM array",
+    "report": "Compare runs at equal FLOPs, equal data and equal loss",
     "export": "Write a run's model as a Hugging Face folder",
     "eval": "Score a model with lm-eval",
     "generate": "Continue a prompt",

@@ -1,0 +1,47 @@
+"""`tst report RUN_DIR... [--out FILE.html] [--markdown FILE.md] [--png FILE.png]`"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import tyro
+
+from torchtitan_tst.errors import UsageError
+
+
+@dataclass
+class Report:
+    """Compare runs with their baselines, at equal FLOPs, equal data and equal loss."""
+
+    runs: tyro.conf.Positional[list[Path]]
+    """Dump folders, or folders of them such as a sweep's."""
+
+    out: Path | None = None
+    """Write a self-contained HTML page here."""
+
+    markdown: Path | None = None
+    """Write the tables here, as Markdown."""
+
+    png: Path | None = None
+    """Write the plot of final loss against FLOPs and wall time here."""
+
+    baseline: Path | None = None
+    """Compare all runs with this one, in all its seeds and lengths. Unset: each with its own baseline."""
+
+
+def main(args: list[str]) -> None:
+    options = tyro.cli(Report, args=args, prog="tst report")
+    from torchtitan_tst.studies import report
+    from torchtitan_tst.studies.compare import study
+    from torchtitan_tst.studies.outcome import read_outcomes
+
+    wanted = [(options.out, report.page), (options.markdown, report.markdown), (options.png, report.picture)]
+    files = {path.resolve(): render for path, render in wanted if path}
+    if not options.runs:
+        raise UsageError("Name at least one run's dump folder, or a sweep's folder.")
+    if len(files) < sum(path is not None for path, _ in wanted):
+        raise UsageError("--out, --markdown and --png must name different files.")
+    compared = study(read_outcomes(options.runs), options.baseline)
+    report.show(compared)
+    report.save({path: render(compared) for path, render in files.items()})
+    for path in files:
+        print(f"Saved {path}")

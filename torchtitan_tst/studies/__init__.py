@@ -1,0 +1,1 @@
+"""Sweeps of runs, and fair comparisons between them."""
