@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from rich.console import Console
 from rich.table import Table
 
-from torchtitan_tst.files import write_whole
 from torchtitan_tst.errors import UsageError
+from torchtitan_tst.files import write_whole
 from torchtitan_tst.hub.options import Loading
 
 
@@ -108,7 +108,7 @@ def _run(
     from lm_eval.models.huggingface import HFLM
     from transformers import PreTrainedTokenizerFast
 
-    from torchtitan_tst.hub.tasks import LocalFactory
+    from torchtitan_tst.hub.tasks import LocalFactory, check_examples
 
     # It warns of every model that it has not loaded itself.
     logging.getLogger(HFLM.__module__).addFilter(lambda record: "`pretrained`" not in str(record.msg))
@@ -122,13 +122,17 @@ def _run(
         manager._factory = LocalFactory(data_dir, fewshot, bare, scorer.max_length)
         try:
             built = manager.load(names)
+            for task in built["tasks"].values() if data_dir else ():
+                check_examples(task, limit)
         except UsageError:
             raise
+        except StopIteration as error:
+            raise UsageError(f"A file of these tasks in {data_dir} is empty.") from error
         except ImportError as error:
             raise UsageError(
                 f"{error}. For these tasks, pip install 'torchtitan-tst[long-context]'."
             ) from error
-        except (OSError, ValueError, KeyError, DatasetsError, TemplateError) as error:
+        except (OSError, ValueError, KeyError, TypeError, DatasetsError, TemplateError) as error:
             advice = f"Check the files in {data_dir}." if data_dir else "Without internet, use --data-dir."
             raise UsageError(f"Cannot load the tasks: {error.__cause__ or error!r}. {advice}") from error
     for name, task in built["tasks"].items():

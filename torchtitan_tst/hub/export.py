@@ -10,8 +10,8 @@ from typing import Literal
 import torch
 from safetensors import SafetensorError
 
-from torchtitan_tst.files import draft_of
 from torchtitan_tst.errors import UsageError
+from torchtitan_tst.files import draft_of
 from torchtitan_tst.hub.convert import Form, write_model
 from torchtitan_tst.hub.load import load
 from torchtitan_tst.hub.options import Loading

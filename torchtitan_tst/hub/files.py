@@ -10,8 +10,8 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, processors
 from torch import Tensor
 
-from torchtitan_tst.files import write_json
 from torchtitan_tst.data.tokenizer import load_encoder
+from torchtitan_tst.files import write_json
 from torchtitan_tst.hub import remote
 from torchtitan_tst.stem import formula
 
@@ -44,7 +44,7 @@ def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_byt
     if held:
         flush()
 
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(shards):
         path = (folder / str(number)).rename(
             folder / f"model-{number + 1:05}-of-{len(shards):05}.safetensors"

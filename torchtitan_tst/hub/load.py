@@ -95,7 +95,7 @@ def _open(source: str, name: str, how: Loading) -> Loaded:
         served = how.tables != "device"
         if served and not (own and "stem" in found):
             raise UsageError(f"It has no STEM tables to serve from {how.tables}.")
-        cls = _without_tables(own) if served else own or AutoModelForCausalLM
+        cls: Any = _without_tables(own) if served else own or AutoModelForCausalLM
         model, report = cls.from_pretrained(
             source, config=config, dtype=how.dtype, output_loading_info=True, **({} if own else trust)
         )
@@ -127,7 +127,7 @@ def read_tables(folder: Path, config: Any, dtype: torch.dtype, *, in_memory: boo
     """The tables on the host. Otherwise they map the files, and only rows that are read take memory."""
     with torch.device("meta"):
         tables = StemTables(config)
-    state = {}
+    state: dict[str, torch.Tensor] = {}
     for path in sorted(folder.glob("model*.safetensors")):
         with safe_open(path, "pt") as file:
             keys = [key for key in file.keys() if key.startswith(TABLES)]  # noqa: SIM118
@@ -139,7 +139,7 @@ def read_tables(folder: Path, config: Any, dtype: torch.dtype, *, in_memory: boo
         state[key] = tensor.to(dtype if cast else tensor.dtype, copy=in_memory)
     tables.load_state_dict(state, assign=True)
     for table in tables.values():
-        if table.weight.is_floating_point() and table.weight.dtype != dtype:
+        if table.weight.dtype not in (torch.int8, dtype):
             table.register_forward_hook(lambda table, index, rows: rows.to(dtype))
     return tables.requires_grad_(False)
 

@@ -1,9 +1,11 @@
 """The papers' suites, and lm-eval's tasks with their data taken from a local folder."""
 
+import re
 from collections.abc import Sequence
 from difflib import get_close_matches
 from functools import cache
 from glob import escape
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +39,7 @@ def expand(names: Sequence[str]) -> list[str]:
 
 
 def known_tasks(names: Sequence[str], manager: TaskManager) -> list[str]:
-    tasks = []
+    tasks: list[str] = []
     for name in expand(names):
         found = [name] if name.endswith(".yaml") and Path(name).is_file() else manager.match_tasks([name])
         if not found:
@@ -96,3 +98,26 @@ def _split_files(data_dir: Path, task: str) -> dict[str, str]:
         if paths := [*folder.glob("*.jsonl"), *folder.glob("*.jsonl.gz")]:
             return {path.name.partition(".")[0]: escape(str(path)) for path in paths if path.name[0] != "."}
     raise UsageError(f"{data_dir} has no data for {task}. Put it in {data_dir / task}/SPLIT.jsonl.gz.")
+
+
+def check_examples(task: Any, limit: int | None) -> None:
+    """lm-eval would put "None" in a prompt, and count an answer that is no choice, such as "1", as a miss."""
+    config = task.config
+    templates = " ".join(
+        part
+        for part in (config.doc_to_text, config.doc_to_choice, config.doc_to_target)
+        if isinstance(part, str)
+    )
+    used = set(re.findall(r"\w+", templates))
+    has_one_answer = task.OUTPUT_TYPE == "multiple_choice" and not (
+        task.multiple_input or task.multiple_target
+    )
+    for number, example in enumerate(islice(task.eval_docs, limit), 1):
+        if empty := [key for key, value in example.items() if value is None and key in used]:
+            raise ValueError(f"Example {number} of {config.task} has no {empty[0]}")
+        if has_one_answer:
+            answer, choices = task.doc_to_target(example), task.doc_to_choice(example)
+            if not (answer in range(len(choices)) if type(answer) is int else answer in choices):
+                raise ValueError(
+                    f"Example {number} of {config.task} has the answer {answer!r}, which is not a choice"
+                )

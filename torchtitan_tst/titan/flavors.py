@@ -91,7 +91,7 @@ def model_args_for(config: Config, flavors: Mapping[str, Any]) -> Any:
         if key.name == "tie_embeddings":
             args.enable_weight_tying = value
         elif key.name == "ffn_dim" and is_llama:
-            set_llama_ffn(args, value)  # type: ignore[arg-type]
+            set_llama_ffn(args, value)
         elif not any(_set(args, home, value) for home in HOMES.get(key.name, [key.name])):
             raise UsageError(f"model.{key.name} does not apply to {model.name} {model.flavor}. Remove it.")
     pretrained.check_fit(config, args)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -64,7 +65,8 @@ class SavedModel:
     @property
     def switch_step(self) -> int:
         if "train_state.step" in self.keys:
-            return Record.read(self.saved).schedule.switch_step
+            with self._reading():
+                return Record.read(self.saved).schedule.switch_step
         return self.config["schedule"]["switch_step"]
 
     @property
@@ -102,7 +104,8 @@ class SavedModel:
         table = self._read(key)
         if f"optimizer.{CLOCKS}" not in self.saved:  # a weights-only checkpoint is settled before it is saved
             return table
-        state = unpack_clocks(self.saved[f"optimizer.{CLOCKS}"])
+        with self._reading():
+            state = unpack_clocks(self.saved[f"optimizer.{CLOCKS}"])
         entry: Any = self.saved.entries[key]
         for start, width in {(chunk.offsets[1], chunk.sizes[1]) for chunk in entry.chunks if chunk.sizes[1]}:
             columns = slice(start, start + width)
@@ -130,15 +133,19 @@ class SavedModel:
         tensor = torch.empty(sizes, dtype=entry.properties.dtype)
         planner.lookup_tensor = lambda index: tensor  # type: ignore[method-assign]
         wanted = dcp.ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
-        try:
+        with self._reading():
             self._reader.read_data(
                 dcp.LoadPlan(create_read_items_for_chunk_list(key, entry, [wanted])), planner
             )
-        except (OSError, RuntimeError, EOFError) as error:
-            raise UsageError(
-                f"Cannot read {key} from {self.saved.path}, which is damaged: {error}"
-            ) from error
         return tensor
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, RuntimeError, EOFError, dcp.CheckpointException) as error:
+            cause = str(error).strip().splitlines()[-1]
+            raise UsageError(f"{self.saved.path} is damaged ({cause}). Try an earlier --step.") from error
 
 
 def _is_expert_bias(key: str) -> bool:

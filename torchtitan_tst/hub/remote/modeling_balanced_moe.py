@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
@@ -13,6 +14,15 @@ class BalancedQwen3MoeConfig(Qwen3MoeConfig):
     """`balance` lists each layer's biases. Here they stay exact when the weights load in 16 bits."""
 
     model_type = "balanced_qwen3_moe"
+
+
+if not transformers.__version__.startswith("4."):  # 5 fuses the experts as it loads, for the types it knows
+    from transformers import conversion_mapping as conversions
+
+    _FUSE = conversions.get_checkpoint_conversion_mapping("qwen3_moe")
+    conversions.register_checkpoint_conversion_mapping(
+        BalancedQwen3MoeConfig.model_type, _FUSE, overwrite=True
+    )
 
 
 class _Choose:

@@ -1,0 +1,102 @@
+"""Tiny runs of every kind, and TorchTitan's own model as the reference for their exports."""
+
+import gzip
+import json
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.nn.functional import silu
+
+from torchtitan_tst.hub.export import export
+
+FIXTURES = Path(__file__).with_name("fixtures")
+STEPS = 8
+BASE = {"training.steps": STEPS, "optimizer.lr": 0.01, "validation.freq": STEPS, "model.context_length": 128}
+QWEN3 = {"model.name": "qwen3", "model.n_kv_heads": 2, "model.head_dim": 16, "model.ffn_dim": 48}
+MOE = {
+    **QWEN3,
+    "model.flavor": "debugmodel_moe",
+    "model.num_experts": 4,
+    "model.top_k": 2,
+    "model.expert_dim": 16,
+}
+KINDS = {
+    "dense": {},  # with Llama 3.1's RoPE scaling
+    "gqa-tied": {"model.n_kv_heads": 2, "model.tie_embeddings": "True", "model.rope_scaling_factor": 1},
+    "qwen3": {**QWEN3, "model.tie_embeddings": "True"},
+    "moe": {**MOE, "model.load_balance_coeff": 0},
+    "balanced-moe": {**MOE, "model.load_balance_coeff": 0.05},
+    "stem-up": {"stem.layers": "1/2", "model.ffn_dim": 48},
+    "stem-gate": {"stem.layers": "0,2", "stem.mode": "gate", "model.tie_embeddings": "True"},
+    "stem-add": {**QWEN3, "stem.layers": "all", "stem.mode": "add"},
+}
+WEIGHTS_ONLY = {"checkpoint.last_save_model_only": True}
+IDS = torch.randint(300, (3, 16), generator=torch.Generator().manual_seed(0))
+
+
+def run_of(train, kind, more=None, **how):
+    return train.once({**BASE, **KINDS[kind], **(more or {})}, **how)
+
+
+@cache
+def export_of(train, kind):
+    out = train.new_folder()
+    export(run_of(train, kind).folder, out, shard_bytes=50_000)
+    return out
+
+
+class PaperFeedForward(nn.Module):
+    def __init__(self, dense, table, mode, ids):
+        super().__init__()
+        self.dense, self.rows, self.mode = dense, table[ids], mode
+
+    def forward(self, x):
+        gate, up = self.dense.w1(x), self.dense.w3(x)
+        inner = {
+            "up": silu(gate) * self.rows,
+            "gate": silu(self.rows) * up,
+            "add": silu(gate) * (up + self.rows),
+        }
+        return self.dense.w2(inner[self.mode])
+
+
+@cache
+def training_model(train, kind):
+    """From ids to logits: stock TorchTitan, with the weights and tables that the trainer itself settled."""
+    from torchtitan_tst import plugin  # noqa: F401
+    from torchtitan_tst.titan.config import load_config
+    from torchtitan_tst.titan.flavors import model_args_for
+    from torchtitan_tst.titan.registry import extended_spec
+
+    run = run_of(train, kind, WEIGHTS_ONLY if "stem" in kind else None)
+    config = load_config(train.args(run.folder, {**BASE, **KINDS[kind], "training.seq_len": 32}))
+    stock, state = extended_spec(config).builder.stock, run.state(STEPS)
+    model = stock.model_cls(model_args_for(config, stock.model_args)).eval()
+    missing = model.load_state_dict(state, strict=False).missing_keys
+    tables = {key.split(".")[1]: value for key, value in state.items() if key.startswith("stem_tables.")}
+    assert len(missing) == (0 if config.stem.mode == "add" else len(tables))
+    dense = {layer: model.layers[layer].feed_forward for layer in tables}
+
+    @torch.no_grad()
+    def logits(ids):
+        for layer, table in tables.items():
+            model.layers[layer].feed_forward = PaperFeedForward(dense[layer], table, config.stem.mode, ids)
+        return model(ids)
+
+    return logits
+
+
+@torch.no_grad()
+def logits_of(model, ids=IDS):
+    return model(ids.to(model.device)).logits.cpu()
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+
+
+def write_split(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(gzip.compress("".join(json.dumps(row) + "\n" for row in rows).encode()))
