@@ -135,6 +135,7 @@ def test_a_run_is_known_by_its_settings_and_the_contents_of_its_data(plan, train
     ("text", "flags", "message"),
     [
         ("[grid]\nsuperposition.ratio = [0.5, 1.5]", [], "ratio=1.5.*below 1"),
+        ("[variants.a]\noptimizer.lr = [1, 2]", [], "write grid.optimizer.lr"),
         ("[grid]\noptimizer.lrr = [1]", [], "Did you mean optimizer.lr"),
         ("[grid]\noptimizer.lr = [1]", ["--optimizer.lr=2"], "that the sweep varies"),
         ("[settings]\ndata.validation = []\nvalidation.enable = false", [], "Set data.validation"),

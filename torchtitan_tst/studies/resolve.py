@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 from torchtitan_tst import plugin  # noqa: F401
 from torchtitan_tst.errors import UsageError
@@ -29,7 +29,7 @@ from torchtitan_tst.studies.recipe import (
     without,
 )
 from torchtitan_tst.studies.sweep_file import RESERVED, Settings, SweepFile, changed, check_size, to_toml
-from torchtitan_tst.titan.config import load_config
+from torchtitan_tst.titan.config import TrainerConfig, load_config
 from torchtitan_tst.titan.folder import description
 from torchtitan_tst.titan.rehearsal import rehearse
 
@@ -100,6 +100,7 @@ def _baselines(sweep: SweepFile, run: SweepRun) -> Iterator[tuple[str, Settings]
 
 def _check(name: str, settings: Settings, ranks: int, file: Path) -> SweepRun:
     try:
+        _refuse_stray_lists(settings)
         file.write_text(to_toml({**settings, "job.dump_folder": str(file.parent / "run")}), "utf-8")
         rehearsal = rehearse([f"--job.config_file={file}"], ranks, ANY_MEMORY)
         if rehearsal.problems:
@@ -115,6 +116,14 @@ def _check(name: str, settings: Settings, ranks: int, file: Path) -> SweepRun:
     except UsageError as error:
         raise UsageError(f"Nothing was started, because of {name!r}: {error}") from error
     return SweepRun(name, settings, config)
+
+
+def _refuse_stray_lists(settings: Settings) -> None:
+    """Values to try, written outside a grid. TorchTitan would only warn of them."""
+    for section, kind in get_type_hints(TrainerConfig).items():
+        for name, hint in get_type_hints(kind).items():
+            if isinstance(settings.get(key := f"{section}.{name}"), list) and "list" not in str(hint).lower():
+                raise UsageError(f"{key} takes one value. To try several, write grid.{key} or use [grid].")
 
 
 def _add(runs: list[SweepRun], new: SweepRun) -> None:
