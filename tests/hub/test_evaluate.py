@@ -105,6 +105,7 @@ def test_a_runs_results_are_kept_beside_earlier_ones(stem_run, evals, tmp_path):
         evaluate(run, ["piqa"], data_dir=evals, out=paths[0])
 
 
+@pytest.mark.slow
 def test_a_run_is_scored_when_it_ends_and_logged_to_its_wandb_run(train, evals):
     settings = {"evaluation.tasks": "piqa", "evaluation.data_dir": evals, "metrics.enable_wandb": True}
     run = train(
