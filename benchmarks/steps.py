@@ -18,6 +18,7 @@ from torchtitan_tst.demo.corpus import train_tokenizer
 
 Settings = dict[str, Any]
 COMPILED = {"compile.enable": ""}
+FASTEST = COMPILED if GPU else {}  # on a CPU, compiling takes a minute and gains little
 TST = {"superposition.bag_size": 6}
 
 
@@ -142,12 +143,15 @@ PAPER = "The paper's recipe"
 
 def superposition(tokens: np.ndarray) -> Iterator[Table]:
     rows = 16 if GPU else 1
-    ours = {**COMPILED, "training.local_batch_size": min(rows, 8)}
+    ours = {**FASTEST, "training.local_batch_size": min(rows, 8)}
     contenders = [
         Contender("Ours, s=6", {**ours, **TST}),
         Contender("Ours, s=16", {**ours, "superposition.bag_size": 16}),
         Contender("Ours, next-token", ours),
-        Contender("Ours, s=6, eager", {**TST, "training.local_batch_size": min(rows, 8)}),
+        Contender(
+            f"Ours, s=6, {'eager' if GPU else 'compiled'}",
+            {**TST, **({} if GPU else COMPILED), "training.local_batch_size": min(rows, 8)},
+        ),
         *(
             Contender(
                 f"{PAPER}, s=6, {how}" + f", {at_once} rows at once" * GPU,
@@ -164,7 +168,7 @@ def superposition(tokens: np.ndarray) -> Iterator[Table]:
 
 def memory(tokens: np.ndarray) -> Iterator[Table]:
     contenders = [
-        Contender("Ours, s=6", {**TST, **COMPILED}),
+        Contender("Ours, s=6", {**TST, **FASTEST}),
         Contender(f"{PAPER}, s=6, eager", TST, ours=False),
     ]
     method = f"{NAME_270M}, 16,384 positions in one microbatch"
@@ -174,8 +178,8 @@ def memory(tokens: np.ndarray) -> Iterator[Table]:
 def stem(tokens: np.ndarray) -> Iterator[Table]:
     half = {"stem.layers": "1/2"}
     contenders = [
-        Contender("Dense", COMPILED if GPU else {}),
-        Contender("STEM 1/2", {**half, **(COMPILED if GPU else {})}),
+        Contender("Dense", FASTEST),
+        Contender("STEM 1/2", {**half, **FASTEST}),
         Contender("STEM 1/2, the authors' way", {**half, "optimizer.implementation": "foreach"}, ours=False),
     ]
     model, name = (

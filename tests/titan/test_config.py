@@ -83,6 +83,10 @@ def test_bad_settings(tiny_config, settings, gpus, message):
         ("bag_size = 3", "bag_size = 3\nratio = 0.5", "both set"),
         ('"power_law"', '"linear"', 'superposition.weighting.*one of "auto"'),
         ("lr = 0.01", 'lr = "0.01"', "optimizer.lr.*without quotes"),
+        ("warmup_steps = 2", 'decay_type = "slow"', "lr_scheduler.decay_type"),
+        ("warmup_steps = 2", 'decay_ratio = "0.1"', "lr_scheduler.decay_ratio.*without quotes"),
+        ("warmup_steps = 2", "decay_ratio = -1", "lr_scheduler.decay_ratio"),
+        ("warmup_steps = 2", "total_steps = 3", "lr_scheduler.total_steps"),
         ("bag_size = 3", "bag_size = ", "not valid TOML.*line"),
     ],
 )

@@ -82,6 +82,19 @@ def check_settings(config: Config) -> None:
         config.checkpoint.create_seed_checkpoint and not config.checkpoint.enable,
         "checkpoint.create_seed_checkpoint needs checkpoint.enable = true.",
     )
+    schedule = config.lr_scheduler
+    refuse(
+        schedule.decay_type
+        not in ("linear", "sqrt", "cosine"),  # TorchTitan notices only when the decay starts
+        f"lr_scheduler.decay_type = {schedule.decay_type!r} must be 'linear', 'sqrt' or 'cosine'.",
+    )
+    refuse(not 0 <= (schedule.decay_ratio or 0) <= 1, "lr_scheduler.decay_ratio must be from 0 to 1.")
+    refuse(
+        (schedule.total_steps or config.training.steps) < config.training.steps,
+        "lr_scheduler.total_steps must not be below training.steps: the learning rate would turn negative.",
+    )
+    refuse(not config.optimizer.lr >= 0, f"optimizer.lr = {config.optimizer.lr} must be 0 or more.")
+    refuse(not config.training.max_norm > 0, "training.max_norm must be above 0. For no clipping, use inf.")
     for name in config.model.converters:
         refuse(
             name not in CONVERTERS,

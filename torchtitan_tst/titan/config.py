@@ -16,6 +16,12 @@ from torchtitan_tst.errors import UsageError
 from torchtitan_tst.titan import sections
 
 Config: TypeAlias = Any  # TorchTitan merges the config's class at run time
+SCALARS = {
+    int: "a whole number without quotes",
+    float: "a number without quotes",
+    bool: "true or false",
+    str: "text in quotes",
+}
 
 
 @dataclass
@@ -116,14 +122,12 @@ def _check_values(cls: Any, values: dict[str, Any], prefix: str = "") -> None:
             _check_values(known[name], value, f"{prefix}{name}.")
         elif is_dataclass(known[name]):
             raise UsageError(f"{prefix}{name} must be a section, written [{prefix}{name}].")
-        elif _is_ours(prefix, name) and not _fits(value, known[name]):
+        elif not _fits(value, known[name]) and (_is_ours(prefix, name) or isinstance(value, str)):
             raise UsageError(f"{prefix}{name} = {value!r} must be {_describe(known[name])}.")
-        elif known[name] in (int, float, bool) and isinstance(value, str):
-            raise UsageError(f"{prefix}{name} = {value!r} must be {_describe(known[name])}, without quotes.")
 
 
 def _is_ours(prefix: str, name: str) -> bool:
-    """TorchTitan's own settings are checked loosely, as configs that work today bend their types."""
+    """In TorchTitan's own settings only misplaced text is refused, as working configs bend the other types."""
     section = typing.get_type_hints(sections.JobConfig).get(prefix.removesuffix("."))
     return section is not None and name in section.__dataclass_fields__
 
@@ -136,6 +140,8 @@ def _fits(value: Any, kind: Any) -> bool:
         return value in parts
     if origin is list:
         return isinstance(value, list) and all(_fits(item, parts[0]) for item in value)
+    if kind not in SCALARS:  # a user's own section may have any type
+        return value is None if kind is type(None) else True
     return type(value) is kind or (kind is float and type(value) is int)
 
 
@@ -147,4 +153,4 @@ def _describe(kind: Any) -> str:
         return "one of " + ", ".join(f'"{part}"' for part in parts)
     if origin is list:
         return f"a list in brackets, each entry {_describe(parts[0])}"
-    return {int: "a whole number", float: "a number", bool: "true or false", str: "text in quotes"}[kind]
+    return SCALARS.get(kind, str(kind))
