@@ -19,4 +19,4 @@ def large_empty(rows: int, columns: int, dtype: torch.dtype, device: torch.devic
         return torch.empty(rows, columns, dtype=dtype, device=device)
     # NumPy asks Linux for huge pages; PyTorch's allocator does not.
     storage = torch.from_numpy(np.empty(rows * columns * dtype.itemsize, np.uint8)).untyped_storage()
-    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, (rows, columns))
+    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, (rows, columns), (columns, 1))

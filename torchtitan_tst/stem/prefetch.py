@@ -34,4 +34,4 @@ class Prefetcher:
 
 def wait_for(part: Future[torch.cuda.Event | None]) -> None:
     if (event := part.result()) is not None:
-        torch.cuda.current_stream().wait_event(event)  # type: ignore[arg-type]
+        torch.cuda.current_stream().wait_event(event)

@@ -1,6 +1,7 @@
 """The model that STEM's paper compares with: TorchTitan's MoE, routed by a fixed hash of the token id."""
 
-from dataclasses import dataclass, field, replace
+import copy
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -51,7 +52,9 @@ class HashRouter(nn.Module):
 
 class HashBlock(TransformerBlock):
     def __init__(self, layer: int, args: HashMoEArgs) -> None:
-        super().__init__(layer, replace(args, moe_enabled=True, moe_inter_dim=args.hidden_dim))
+        args = copy.copy(args)
+        args.moe_enabled, args.moe_inter_dim = True, args.hidden_dim
+        super().__init__(layer, args)
         self.moe.router = HashRouter(args.moe_args.num_experts)
 
     def forward(self, *args: Any, by_token: Tensor, **kwargs: Any) -> Tensor:

@@ -5,7 +5,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any, NoReturn
 
@@ -49,9 +49,7 @@ def extend(train_spec: TrainSpec) -> TrainSpec:
     if train_spec.build_loss_fn is not build_cross_entropy_loss:
         raise UsageError("extend() would replace this spec's own build_loss_fn with the fused cross-entropy.")
     builder = Builder(train_spec)
-    kept = {key.name: getattr(train_spec, key.name) for key in fields(TrainSpec)}
-    return replace(
-        ExtendedSpec(**kept, builder=builder),
+    hooks: dict[str, Any] = dict(  # noqa: C408
         build_tokenizer_fn=_reporting(builder.tokenizer),
         build_dataloader_fn=_reporting(builder.loader),
         model_args=_Flavors(builder),
@@ -64,6 +62,7 @@ def extend(train_spec: TrainSpec) -> TrainSpec:
         build_validator_fn=builder.validator,
         state_dict_adapter=builder.adapter if train_spec.state_dict_adapter else None,
     )
+    return ExtendedSpec(**hooks, build_lr_schedulers_fn=train_spec.build_lr_schedulers_fn, builder=builder)
 
 
 def build_model(run: Run) -> Any:
