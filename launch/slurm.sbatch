@@ -15,8 +15,8 @@ set -euo pipefail
 
 export TST_STOP_FILE="$PWD/.tst-stop-$SLURM_JOB_ID"
 rm -f "$TST_STOP_FILE"
-# A preemption signals only `tst train`, which makes the same file.
-trap 'touch "$TST_STOP_FILE"' USR1 TERM
+warned=false
+trap 'warned=true; touch "$TST_STOP_FILE"' USR1 TERM
 
 hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
 master="${hosts%%$'\n'*}:$((20000 + SLURM_JOB_ID % 10000))"
@@ -30,9 +30,11 @@ training=$!
 while kill -0 "$training" 2>/dev/null; do wait "$training" || true; done
 status=0
 wait "$training" || status=$?
+rm -f "$TST_STOP_FILE"
 
-# scancel sends SIGTERM too, but its job is no longer running.
-if rm "$TST_STOP_FILE" 2>/dev/null && [[ $(squeue --noheader --jobs "$SLURM_JOB_ID" --format %T) == RUNNING ]]; then
+# A preemption signals only `tst train`. scancel signals this script too, but its job is no longer running.
+read -r state preempted < <(squeue --noheader --jobs "$SLURM_JOB_ID" --Format State,PreemptTime)
+if [[ $state == RUNNING ]] && { $warned || [[ $preempted == [0-9]* ]]; }; then
     echo "Requeueing job $SLURM_JOB_ID."
     scontrol requeue "$SLURM_JOB_ID"
 fi

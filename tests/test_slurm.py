@@ -92,6 +92,12 @@ def test_submit_signal_requeue_and_finish(slurm, train, tmp_path):
     assert run.curves == train(settings, nproc=2).curves
 
 
+def test_a_failed_job_is_not_requeued(slurm, train, tmp_path):
+    _, state = submit(slurm, train.config, tmp_path / "run", {"superposition.bag_size": 0})
+    wait_until(lambda: state() == "FAILED")
+    assert (tmp_path / "run.log").read_text().count("error: superposition.bag_size") == 1
+
+
 def test_a_cancelled_job_saves_and_is_not_requeued(slurm, train, tmp_path):
     run = Result(tmp_path / "run")
     job, state = submit(

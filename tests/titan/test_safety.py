@@ -26,7 +26,9 @@ def test_the_switch_hook_runs_once_on_each_rank_between_the_phases(train, tmp_pa
 
 @pytest.mark.parametrize("how", ["one rank", "stop file"])
 def test_a_stop_request_saves_one_step_on_all_ranks(train, how):
-    job = train.start(LONG, nproc=2)
+    job = train.start(
+        {**LONG, "checkpoint.async_mode": "async" if how == "stop file" else "disabled"}, nproc=2
+    )
     wait_until(lambda: Result(job.folder).lines)
     if how == "stop file":
         (job.folder / "STOP").touch()

@@ -63,5 +63,9 @@ def main(args: list[str]) -> None:
     if on_gpu > options.gpu_memory:
         table.add_row("", "Lower training.local_batch_size, or set activation_checkpoint.mode.")
     Console(markup=False, highlight=False, emoji=False).print(table)
+    if run.config.evaluation.tasks and not plan.problems:
+        from torchtitan_tst.hub import after_training
+
+        after_training.check(run.config)
     if plan.problems:
         raise UsageError("\n".join(plan.problems))

@@ -11,6 +11,8 @@ class Prefetcher:
     def __init__(self, device: torch.device) -> None:
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.worker = ThreadPoolExecutor(1, "stem-prefetch")
+        if self.stream is not None:  # a new thread starts on GPU 0, and would take memory there
+            self.worker.submit(torch.cuda.set_device, self.stream.device)
 
     def start(
         self, fill: Callable[[int, slice], Tensor], targets: dict[int, Tensor], parts: Sequence[slice]

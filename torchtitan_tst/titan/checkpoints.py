@@ -3,10 +3,12 @@
 import hashlib
 import json
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import torch.distributed as dist
-from torchtitan.components.checkpoint import CheckpointManager
+from torch.distributed.checkpoint import CheckpointException
+from torchtitan.components.checkpoint import AsyncMode, CheckpointManager
 from torchtitan.tools.logging import logger
 
 from torchtitan_tst.files import write_whole
@@ -21,6 +23,14 @@ class Checkpointer(CheckpointManager):
 
     switch_step = 0
     stopping = False
+
+    def save(self, curr_step: int, last_step: bool = False) -> None:
+        if self.stopping and self.enable:
+            # The signal that stops the run may have killed the process that saves in the background.
+            with suppress(Exception, CheckpointException):
+                self._async_wait()
+            self.save_future, self.async_mode = None, AsyncMode.DISABLED
+        super().save(curr_step, last_step)
 
     def _should_save(self, curr_step: int, last_step: bool = False) -> bool:
         return super()._should_save(curr_step, last_step or self.stopping or curr_step == self.switch_step)

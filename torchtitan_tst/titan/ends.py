@@ -34,6 +34,9 @@ class Head(nn.Linear):
         """Use the embedding's weight. FSDP cannot hold one parameter in two groups, so keep none here."""
         self.tied_to = (embedding,)
         self.register_parameter("weight", None)
+        self.__dict__["weight"] = torch.empty(
+            embedding.weight.shape, device="meta"
+        )  # converters read its shape
 
     def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         weight = self.tied_to[0].weight if self.tied_to else self.weight

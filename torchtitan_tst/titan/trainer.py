@@ -49,9 +49,12 @@ class Trainer(train.Trainer):
     def train_step(self, data_iterator: Iterator[Any]) -> None:
         self.losses.zero_()
         super().train_step(data_iterator)
-        # Before the save, so that a restart cannot lose this step's validation.
-        if self.job_config.validation.enable and self.validator.should_validate(self.step):
+        if not self.job_config.validation.enable:
+            return
+        if self.validator.should_validate(self.step):  # before the save, so that a restart cannot lose it
             self.validator.validate(self.model_parts, self.step)
+        elif self.step == self.run.start.step + 1:
+            self.validator.try_out(self.model_parts)
 
     def should_continue_training(self) -> bool:
         if self.step == self.run.start.step:

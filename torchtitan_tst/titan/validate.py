@@ -1,6 +1,8 @@
 """Next-token loss on the same held-out tokens, in either phase and on any layout."""
 
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
+from itertools import islice
 from typing import Any
 
 import torch
@@ -42,13 +44,21 @@ class Validator(BaseValidator):
     def should_validate(self, step: int) -> bool:
         return step != self.validated_step and validates(self.run, step)
 
-    @torch.no_grad()
     def validate(self, model_parts: list[nn.Module], step: int) -> None:
+        self.validated_step = step
+        self.metrics.log_validation(self._mean_loss(model_parts, self.rows), step)
+
+    def try_out(self, model_parts: list[nn.Module]) -> None:
+        """Run one batch, so that a lack of memory or a failed compile shows before there is work to lose."""
+        self._mean_loss(model_parts, islice(self.rows, 1))
+
+    @torch.no_grad()
+    def _mean_loss(self, model_parts: list[nn.Module], batches: Iterable[Tensor]) -> float:
         device = torch.device(utils.device_type)
         total, count = torch.zeros(2, dtype=torch.float64, device=device)
         for model in model_parts:
             model.eval()
-        for rows in self.rows:
+        for rows in batches:
             # A rank that has run out of rows gets masked ones, so that all take part in every collective.
             inputs, labels = rows[:, :-1].clamp(min=0).to(device), rows[:, 1:, None].contiguous().to(device)
             kwargs: dict[str, Any] = {}
@@ -68,8 +78,7 @@ class Validator(BaseValidator):
             reshard(model)
             forget_expert_load(model)
         mesh = self.dims.get_optional_mesh("loss")
-        self.validated_step = step
-        self.metrics.log_validation(dist_sum(total, mesh) / dist_sum(count, mesh), step)
+        return dist_sum(total, mesh) / dist_sum(count, mesh)
 
     def _summed_loss(self, model: nn.Module, inputs: Tensor, labels: Tensor, kwargs: dict[str, Any]) -> Any:
         if self.pipeline is None:

@@ -1,0 +1,94 @@
+"""The manual's examples run, its commands exist, and its links lead somewhere."""
+
+import functools
+import inspect
+import re
+import shlex
+import subprocess
+import sys
+import tomllib
+from dataclasses import fields
+from importlib import import_module
+
+import pytest
+import tyro
+
+from tests.runs import ROOT
+from torchtitan_tst.cli import COMMANDS
+from torchtitan_tst.titan.config import load_config
+from torchtitan_tst.titan.sections import JobConfig
+
+PAGES = {path: path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
+
+
+def blocks(language):
+    return [
+        pytest.param(block, id=f"{path.stem}-{number}")
+        for path, text in PAGES.items()
+        for number, block in enumerate(re.findall(rf"^```{language}\n(.*?)^```", text, re.M | re.S))
+    ]
+
+
+@pytest.mark.parametrize("block", blocks("toml"))
+def test_toml_examples_load(block, tmp_path):
+    if "config" in tomllib.loads(block):  # a sweep file
+        from torchtitan_tst.studies.sweep_file import read_sweep
+
+        (tmp_path / "run.toml").touch()
+        (tmp_path / "sweep.toml").write_text(block)
+        assert read_sweep(tmp_path / "sweep.toml")
+    else:
+        (tmp_path / "run.toml").write_text(block)
+        assert load_config([f"--job.config_file={tmp_path}/run.toml"])
+
+
+def test_python_examples_run():
+    examples = [
+        block
+        for name in ("library", "superposition", "configuration")
+        for block in re.findall(r"^```python\n(.*?)^```", PAGES[ROOT / f"docs/{name}.md"], re.M | re.S)
+    ]
+    assert len(examples) == 4
+    subprocess.run([sys.executable, "-c", "\n".join(examples)], check=True)
+
+
+class Parsed(Exception):
+    pass
+
+
+@pytest.mark.parametrize("block", [block for block in blocks("sh") if "tst " in block.values[0]])
+def test_commands_parse(block, monkeypatch):
+    def stop_after_parsing(command, **kwargs):
+        if inspect.isfunction(command):  # tyro would call it
+            command = functools.wraps(command)(lambda *args, **kwargs: None)
+        result = parse(command, **kwargs)
+        raise Parsed(result[1] if kwargs.get("return_unknown_args") else [])
+
+    parse = tyro.cli
+    for line in re.findall(r"^(?:\.venv/bin/)?tst (.*)", block.replace("\\\n", ""), re.M):
+        name, *args = shlex.split(line, comments=True)
+        assert name in COMMANDS
+        with monkeypatch.context() as patch, pytest.raises(Parsed) as parsed:
+            patch.setattr(tyro, "cli", stop_after_parsing)
+            import_module(f"torchtitan_tst.cli.{name}").main(args)
+        if overrides := parsed.value.args[0]:
+            assert load_config(overrides)
+
+
+def test_every_key_is_documented():
+    manual = "".join(PAGES.values())
+    for section in fields(JobConfig):
+        for key in fields(section.type):
+            assert re.search(rf"`({section.name}\.)?{key.name}`", manual), f"{section.name}.{key.name}"
+
+
+def test_links():
+    for path, text in PAGES.items():
+        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+            page = (path.parent / target).resolve() if target else path
+            assert page.exists(), f"{path.name} links to {target}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+                assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], (
+                    anchor
+                )
