@@ -19,7 +19,7 @@ COMMANDS = [
     "plan demo.toml --gpus 64 --model.n_layers 126 --model.dim 16384 --model.n_heads 128",
     "train demo.toml --training.steps 5",
     f"export {RUN} --out exported",
-    "generate exported --prompt import",
+    "generate exported import",
     f"inspect {RUN}",
     f"report {RUN} --out report.html",
 ]

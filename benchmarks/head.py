@@ -92,6 +92,7 @@ def compare(positions: int, width: int, vocab: int, rounds: int) -> Table:
         call()
         memory[key] = f"{(peak_bytes() - before) / 2**20:,.0f} MiB"
     floor()
+    work["Ours", 1]()  # measuring memory took its buffers away
     times = race({key: partial(seconds, call) for key, call in {(FLOOR, ""): floor, **work}.items()}, rounds)
     rows = [
         [

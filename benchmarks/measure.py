@@ -1,6 +1,7 @@
 """Timing, memory and real token ids, for all suites."""
 
 import ctypes
+import random
 import re
 import statistics
 import time
@@ -15,6 +16,7 @@ import torch
 from torchtitan_tst.data.files import find_shards
 from torchtitan_tst.data.formats import open_shard
 from torchtitan_tst.data.shards import ShardSet
+from torchtitan_tst.devices import SPARE_BLOCKS
 
 K = TypeVar("K", bound=Hashable)
 
@@ -46,9 +48,10 @@ def seconds(work: Callable[[], object]) -> float:
 def race(timers: Mapping[K, Callable[[], float]], rounds: int) -> dict[K, float]:
     """The median of each timer. They take turns, so that a slow spell of the machine hits all alike."""
     times: dict[K, list[float]] = {name: [] for name in timers}
-    for _ in range(rounds):
-        for name, timer in timers.items():
-            times[name].append(timer())
+    for number in range(rounds):
+        # In a new order each time: memory that the one before has just freed is cheaper to touch.
+        for name in random.Random(number).sample(list(timers), len(timers)):
+            times[name].append(timers[name]())
     return {name: statistics.median(taken) for name, taken in times.items()}
 
 
@@ -58,6 +61,7 @@ def reset_peak() -> int:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     else:
+        SPARE_BLOCKS.clear()
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
     return peak_bytes()

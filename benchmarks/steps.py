@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -40,6 +40,7 @@ class Step:
 def serve(pipe: Connection, flags: list[str], ours: bool) -> None:
     os.environ.update(LOCAL_RANK="0", RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     from torchtitan import train
+    from torchtitan.config import JobConfig
     from torchtitan.tools.logging import logger
 
     from benchmarks import recipes
@@ -52,8 +53,10 @@ def serve(pipe: Connection, flags: list[str], ours: bool) -> None:
     if ours:
         subject = trainer.Trainer(job, StopRequest())
     else:
-        job.model.name = recipes.register(run.Run.plan(job, registry.extended_spec(job).builder.stock, 1))
-        subject = train.Trainer(job)
+        plan = run.Run.plan(job, registry.extended_spec(job).builder.stock, 1)
+        stock = JobConfig(**{section.name: getattr(job, section.name) for section in fields(JobConfig)})
+        stock.model.name = recipes.register(plan)
+        subject = train.Trainer(stock)
     metrics, batches, logged = subject.metrics_processor, subject.batch_generator(subject.dataloader), []
     metrics.should_log, metrics.log = lambda step: True, lambda step, loss, *rest, **more: logged.append(loss)
     while pipe.recv():

@@ -4,7 +4,7 @@ Such a row still decays, and still moves on its fading moments. After its last u
 `σ = √v`, the `j`-th idle step moves it by `−m·qⱼ / (σ + eⱼ)`, where `qⱼ` and `eⱼ` depend on the step and not on
 the element. The terms fade by β₁/√β₂ each, so a few hundred count. Dropping `eps` would make their sum a single
 factor, but is 8% off for small gradients. Instead a Gauss quadrature over `log eⱼ`, with weights `qⱼ`, replaces
-them by about seven terms of the same form, whose sum is the same to fp32 rounding for every `σ`.
+them by up to seven or so terms of the same form, whose sum is the same to fp32 rounding for every `σ`.
 """
 
 import math
@@ -100,14 +100,19 @@ def _gauss_rule(q: np.ndarray, log_e: np.ndarray, nodes: int) -> np.ndarray:
     x = log_e - origin
     jacobi = np.zeros((len(q), nodes, nodes))
     previous, current, norm = np.zeros_like(q), np.sqrt(q / np.where(mass > 0, mass, 1)), np.zeros_like(mass)
+    error = np.full_like(mass, 5.0)
     for k in range(nodes):
         mean = (x * current * current).sum(1, keepdims=True)
         jacobi[:, k, k] = mean[:, 0]
         if k + 1 < nodes:
             residual = (x - mean) * current - norm * previous
             norm = np.sqrt((residual * residual).sum(1, keepdims=True))
-            norm[norm < 1e-9] = 0  # fewer idle steps than nodes: the rule is already exact
+            # A rule's relative error is about this product. Rows that have not idled long need few nodes.
+            error *= norm * norm / 10
+            norm[error < TOLERANCE / 10] = 0
             previous, current = current, residual / np.where(norm > 0, norm, np.inf)
             jacobi[:, k + 1, k] = norm[:, 0]
     points, vectors = np.linalg.eigh(jacobi)
-    return np.hstack([mass * vectors[:, 0] ** 2, np.exp(np.minimum(origin + points, 80))])
+    weights, offsets = mass * vectors[:, 0] ** 2, np.exp(np.minimum(origin + points, 80))
+    heaviest_first = np.argsort(-weights, axis=1, kind="stable")
+    return np.hstack([np.take_along_axis(column, heaviest_first, 1) for column in (weights, offsets)])

@@ -105,8 +105,8 @@ class _Step:
             first_use[np.concatenate(by_rank)] = number
         first_use = np.min(from_all(first_use, layout.replicas if training else None), axis=0)
         touched = np.flatnonzero(first_use < len(wanted))
-        is_idle = store.clocks[touched] < store.idle.step
-        self.touched = touched[np.argsort(2 * first_use[touched] + is_idle, kind="stable")]
+        # And then by how long they have idled, since neighbours are brought up to date together.
+        self.touched = touched[np.lexsort((-store.clocks[touched], first_use[touched]))]
         self.places = np.empty(store.vocab, np.int64)
         self.places[self.touched] = np.arange(len(touched))
         self.microbatches: Iterator[tuple[int, tuple[np.ndarray, Sequence[np.ndarray]]]]
