@@ -1,15 +1,17 @@
 """Signals, kills, full disks and bad gradients lose no work."""
 
 import json
+import os
 import random
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
-from tests.runs import ONE_HOST, OURS, STOCK, TORCHRUN, Result, free_port, wait_until
+from tests.runs import ONE_HOST, OURS, ROOT, STOCK, TORCHRUN, Result, free_port, wait_until
 from tests.titan.test_resume import assert_same_state
 
 FAULTS = {"job.custom_config_module": "tests.titan.faults"}
@@ -106,6 +108,14 @@ def test_a_kill_during_the_first_save_does_not_skip_the_initial_weights(train, t
     assert train(settings, folder=tmp_path, entry=entry).curves == train.once(settings).curves
 
 
+def test_a_linked_checkpoint_folder_never_means_random_weights(train, tmp_path):
+    settings = {"checkpoint.enable": True, "checkpoint.initial_load_path": train.once().checkpoint(6)}
+    (tmp_path / "scratch").mkdir()
+    (tmp_path / "checkpoint").symlink_to("scratch")
+    assert "skipped the initial weights" in train.error(settings, folder=tmp_path, entry=STOCK)
+    assert train(settings, folder=tmp_path).curves == train.once(settings).curves
+
+
 @pytest.mark.parametrize("kills", [3, pytest.param(20, marks=pytest.mark.slow)])
 def test_kills_at_random_moments_change_nothing(train, tmp_path, kills):
     steps = 4 * kills + 4
@@ -131,3 +141,14 @@ def test_kills_at_random_moments_change_nothing(train, tmp_path, kills):
     finished, unbroken = train(settings, nproc=2, folder=tmp_path), train(settings, nproc=2)
     assert finished.curves == unbroken.curves
     assert_same_state(finished.state(steps), unbroken.state(steps))
+
+
+@pytest.mark.slow
+def test_the_multinode_script(train, tmp_path):
+    _, config, *args = train.args(tmp_path)
+    env = {**os.environ, "NNODES": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    env["PATH"] = f"{Path(sys.executable).parent}:{env['PATH']}"
+    command = [ROOT / "launch/multinode.sh", config, "--nproc", "1", *args]
+    nodes = [subprocess.Popen(command, env={**env, "NODE_RANK": rank}) for rank in "01"]
+    assert [node.wait(300) for node in nodes] == [0, 0]
+    Result(tmp_path).assert_close_to(train.once())

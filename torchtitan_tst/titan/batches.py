@@ -30,11 +30,14 @@ class Batches(BaseDataLoader):
     def __init__(self, run: Run, rows: Rows) -> None:
         self.run, self.rows = run, rows
         self.step = run.start.step  # the last whose batches were handed out
+        self.at_start: list[Callable[[], None]] = []
         self.at_switch: list[Callable[[], None]] = []
         self.at_batch: list[Callable[[Tensor], None]] = []
 
     def __iter__(self) -> Iterator[Batch]:
         run, schedule, rows = self.run, self.run.schedule, iter(self.rows)
+        for callback in self.at_start:
+            callback()
         run.started_at = time.perf_counter()
         while True:
             # The trainer asks for a step's batches only once the step before is over, and saved.

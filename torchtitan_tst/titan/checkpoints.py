@@ -21,8 +21,20 @@ ROLLED_BACK = "rolled-back"
 class Checkpointer(CheckpointManager):
     """A mixin, since TorchTitan's trainer builds its checkpointer itself."""
 
+    folder: str
     switch_step = 0
     stopping = False
+
+    def load(self, step: int = -1) -> bool:
+        """TorchTitan skips the initial weights if the folder exists, even with no checkpoint in it."""
+        if not self.enable:
+            return False
+        folder = self.folder
+        if not saved_steps(Path(folder)):
+            self.folder = ""
+        loaded = super().load(step)
+        self.folder = folder
+        return loaded
 
     def save(self, curr_step: int, last_step: bool = False) -> None:
         if self.stopping and self.enable:

@@ -8,8 +8,8 @@ from torchtitan.protocols.model_converter import _registry_model_converter_cls a
 from torchtitan.protocols.train_spec import TrainSpec
 
 from torchtitan_tst.errors import UsageError
+from torchtitan_tst.titan.architecture import is_tied
 from torchtitan_tst.titan.config import Config
-from torchtitan_tst.titan.flavors import is_tied
 from torchtitan_tst.titan.resume import SavedState
 
 COUNTS = {

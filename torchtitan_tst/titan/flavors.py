@@ -12,7 +12,6 @@ from torchtitan.models.qwen3.model.args import Qwen3ModelArgs
 
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.titan import cpu, pretrained
-from torchtitan_tst.titan.architecture import is_tied as is_tied
 from torchtitan_tst.titan.architecture import set_llama_ffn
 from torchtitan_tst.titan.config import Config
 from torchtitan_tst.titan.hash_moe import HashMoEArgs

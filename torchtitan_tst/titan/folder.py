@@ -14,7 +14,7 @@ from torchtitan.config.job_config import LRScheduler
 from torchtitan_tst.data.sources import open_sources
 from torchtitan_tst.data.tokenizer import TOKENIZER_FILES
 from torchtitan_tst.files import write_whole
-from torchtitan_tst.titan.flavors import is_tied
+from torchtitan_tst.titan.architecture import is_tied
 from torchtitan_tst.titan.resume import Origin
 from torchtitan_tst.titan.rows import validation_rows
 from torchtitan_tst.titan.rows_tokenizer import as_encoder

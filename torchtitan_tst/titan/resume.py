@@ -7,6 +7,7 @@ and refuse a resume that would go wrong, before any weights are allocated.
 import re
 import shutil
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -99,5 +100,5 @@ def remove_unfinished_saves(folder: Path) -> None:
         is_dcp = path.is_dir() and all(file.suffix in (".distcp", ".tmp") for file in path.iterdir())
         if path not in complete and is_dcp:
             shutil.rmtree(path)
-    if folder.is_dir() and not folder.is_symlink() and not any(folder.iterdir()):
+    with suppress(OSError):  # unless it is absent, a link or a mount, or holds anything else
         folder.rmdir()

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from torchtitan_tst.titan.architecture import is_tied
 from torchtitan_tst.titan.experts import moe_layers
-from torchtitan_tst.titan.flavors import is_tied
 
 
 @dataclass(frozen=True)

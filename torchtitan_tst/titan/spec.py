@@ -22,11 +22,11 @@ from torchtitan.tools.logging import logger
 
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.titan import cpu, hash_moe, hugging_face, model, sizes, stem, stem_checks, stem_optimizer
+from torchtitan_tst.titan.architecture import is_tied
 from torchtitan_tst.titan.batches import Batches
 from torchtitan_tst.titan.checks import check_weights
 from torchtitan_tst.titan.config import Config
 from torchtitan_tst.titan.experts import ExpertLoad, ignore_shape_inference, sum_partial_gradients
-from torchtitan_tst.titan.flavors import is_tied
 from torchtitan_tst.titan.folder import describe_run
 from torchtitan_tst.titan.loss import BagLoss
 from torchtitan_tst.titan.metrics import Metrics, keep_wandb_run, writes_metrics
@@ -163,6 +163,10 @@ class Builder:
     def optimizers(self, parts: list[Any], optimizer_config: Any, parallel_dims: ParallelDims) -> Any:
         run, optimizers = self.run, self.stock.build_optimizers_fn(parts, optimizer_config, parallel_dims)
         self.batches.at_switch.append(partial(switch, run, parts, optimizers))
+        checkpoint = run.config.checkpoint
+        if run.origin or (checkpoint.enable and checkpoint.initial_load_in_hf):
+            self.batches.at_start.append(self._refuse_random_weights)
+            parts[0].register_load_state_dict_post_hook(lambda *args: self.batches.at_start.clear())
         if self.sizes.experts:
             self.processor.sources.append(ExpertLoad(parts, optimizers, parallel_dims))
         if run.start.stem:
@@ -171,6 +175,15 @@ class Builder:
             self.batches.at_batch.append(tables.expect)
             self.processor.sources.append(lambda: {"table_grad_norm": tables.last_norm.item()})
         return optimizers
+
+    def _refuse_random_weights(self) -> None:
+        folder = checkpoint_folder(self.run.config)
+        exit_with(
+            UsageError(
+                f"TorchTitan skipped the initial weights, because {folder} exists, though with no checkpoint in "
+                "it. Remove it, or launch with torchtitan_tst.train."
+            )
+        )
 
     def adapter(self, model_args: Any, hf_assets_path: str | None) -> Any:
         assert self.stock.state_dict_adapter is not None
