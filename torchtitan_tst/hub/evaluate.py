@@ -84,7 +84,7 @@ def evaluate(
 def find_tasks(tasks: Sequence[str], data_dir: Path | None) -> tuple[Any, list[str]]:
     """lm-eval's task manager, and its names for these tasks and suites."""
     if not (find_spec("lm_eval") and find_spec("accelerate")):
-        raise UsageError("Evaluation needs lm-eval: pip install 'torchtitan-tst[eval]'.")
+        raise UsageError("Evaluation needs lm-eval: in a clone, run pip install '.[eval]'.")
     if data_dir and not data_dir.is_dir():
         raise UsageError(f"There is no folder {data_dir} of evaluation data.")
     from torchtitan_tst.hub.tasks import known_tasks, task_manager
@@ -130,7 +130,7 @@ def _run(
             raise UsageError(f"A file of these tasks in {data_dir} is empty.") from error
         except ImportError as error:
             raise UsageError(
-                f"{error}. For these tasks, pip install 'torchtitan-tst[long-context]'."
+                f"{error}. For these tasks, run pip install '.[long-context]' in a clone."
             ) from error
         except (OSError, ValueError, KeyError, TypeError, DatasetsError, TemplateError) as error:
             advice = f"Check the files in {data_dir}." if data_dir else "Without internet, use --data-dir."
