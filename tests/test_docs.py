@@ -92,3 +92,27 @@ def test_links():
                 assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], (
                     anchor
                 )
+
+
+@pytest.mark.slow
+def test_the_readme_goes_from_text_to_a_scored_model(assets, shared_data, tmp_path):
+    """Its own commands, with flags added that make the run tiny and keep it off the network."""
+    tiny = (
+        "--model.hf_assets_path tokens/dclm/tokenizer --model.dim 36 --model.n_layers 1 --model.ffn_dim 32 "
+        "--model.vocab_size 300 --training.steps 4 --training.seq_len 64 --training.global_batch_size 8 "
+        "--training.local_batch_size 1 --validation.steps 1 --compile.no-enable"
+    )
+    added = {
+        "tokenize": f"--tokenizer {assets}/tokenizer --validation-fraction 0.1",
+        "plan": tiny,
+        "train": tiny,
+        "eval": f"--tasks piqa --limit 2 --data-dir {shared_data.resolve()}/evals",
+        "export": "",
+    }
+    (tmp_path / "corpus").symlink_to(assets / "train-text")
+    (tmp_path / "train_configs").symlink_to(ROOT / "train_configs")
+    for name, args in re.findall(r"^tst (\w+) (.*)", PAGES[ROOT / "README.md"], re.M):
+        command = [sys.executable, "-m", "torchtitan_tst", name, *shlex.split(f"{args} {added.pop(name)}")]
+        subprocess.run(command, cwd=tmp_path, check=True)
+    assert not added and (tmp_path / "outputs/tst-270m/eval/step-4.json").is_file()
+    assert any(tmp_path.glob("exports/tst-270m/*.safetensors"))
