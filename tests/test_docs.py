@@ -106,7 +106,7 @@ def test_the_readme_goes_from_text_to_a_scored_model(assets, shared_data, tmp_pa
         "tokenize": f"--tokenizer {assets}/tokenizer --validation-fraction 0.1",
         "plan": tiny,
         "train": tiny,
-        "eval": f"--tasks piqa --limit 2 --data-dir {shared_data.resolve()}/evals",
+        "eval": f"--tasks piqa --limit 2 --max-length 512 --data-dir {shared_data.resolve()}/evals",
         "export": "",
     }
     (tmp_path / "corpus").symlink_to(assets / "train-text")

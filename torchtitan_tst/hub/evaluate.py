@@ -112,7 +112,17 @@ def _run(
 
     # It warns of every model that it has not loaded itself.
     logging.getLogger(HFLM.__module__).addFilter(lambda record: "`pretrained`" not in str(record.msg))
-    scorer = HFLM(
+
+    class Scorer(HFLM):
+        def _loglikelihood_tokens(self, requests: Any, *args: Any, **kwargs: Any) -> Any:
+            if (longest := max((len(answer) for *_, answer in requests), default=0)) > self.max_length:
+                raise UsageError(  # in place of lm-eval's bare assertion
+                    f"An answer has {longest:,} tokens, and the model's context is {self.max_length:,}. "
+                    "Raise --max-length to go beyond it."
+                )
+            return super()._loglikelihood_tokens(requests, *args, **kwargs)
+
+    scorer = Scorer(
         loaded.model, "causal", tokenizer=loaded.tokenizer, batch_size=batch_size, max_length=max_length
     )
     manager = copy(manager)
