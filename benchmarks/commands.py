@@ -20,7 +20,7 @@ COMMANDS = [
     "train demo.toml --training.steps 5",
     f"export {RUN} --out exported",
     "generate exported import",
-    f"inspect {RUN}",
+    f"inspect {RUN} --text tst-demo/train",
     f"report {RUN} --out report.html",
 ]
 

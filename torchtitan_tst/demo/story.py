@@ -1,5 +1,6 @@
 """Prepare text, train on it through `torchtitan_tst.train`, plot the losses and sample from the model."""
 
+import logging
 import subprocess
 import time
 import tomllib
@@ -37,6 +38,7 @@ def run_demo(folder: Path, steps: int | None, stem: bool) -> None:
     ]
     _train(folder, run, flags, steps, console)
 
+    logging.disable(logging.WARNING)  # transformers imports optional packages that warn of having no GPU
     from torchtitan_tst.hub.generate import generate
 
     lines = read_metrics(run)
