@@ -2,6 +2,7 @@
 
 import os
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -15,6 +16,26 @@ def uses_triton(tensor: Tensor) -> bool:
     """Whether work on this tensor goes to the Triton kernels, which can also be interpreted on a CPU."""
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     return (tensor.is_cuda or interpreted) and tensor.dtype != torch.float64
+
+
+def worker_thread(name: str, device: torch.device) -> ThreadPoolExecutor:
+    """One background thread, which runs its jobs in order."""
+    if device.type != "cuda":
+        return ThreadPoolExecutor(1, name)
+    # A new thread starts on GPU 0, and would take memory there.
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return ThreadPoolExecutor(1, name, torch.cuda.set_device, (index,))
+
+
+def ready_to_upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """A CPU tensor that can be copied to `device` without waiting for it. For a GPU, that means pinned."""
+    tensor = torch.as_tensor(values)
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def to_device(values: np.ndarray, device: torch.device) -> Tensor:
+    """Copy an array to `device` without waiting for it."""
+    return ready_to_upload(values, device).to(device, non_blocking=True)
 
 
 def large_empty(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:

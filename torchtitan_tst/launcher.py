@@ -27,7 +27,7 @@ def launch(
     nproc = nproc or _gpus() or 1
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--signals-to-handle=SIGQUIT", *rendezvous]
     command = [*torchrun, f"--nproc-per-node={nproc}", "-m", "torchtitan_tst.train", *args]
-    threads = max(1, len(os.sched_getaffinity(0)) // nproc)
+    threads = cores_per_rank(nproc)
     with tempfile.TemporaryDirectory() as folder:
         stop_file = Path(os.environ.get("TST_STOP_FILE") or Path(folder, "stop"))
         environment = {"OMP_NUM_THREADS": str(threads), **os.environ, "TST_STOP_FILE": str(stop_file)}
@@ -50,6 +50,11 @@ def launch(
             process.wait()
             for number, handler in handlers.items():
                 signal.signal(number, handler)
+
+
+def cores_per_rank(ranks_here: int) -> int:
+    """An equal share of the cores that this process may use."""
+    return max(1, len(os.sched_getaffinity(0)) // ranks_here)
 
 
 def _shield() -> None:

@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 
-from torchtitan_tst.errors import UsageError
+from torchtitan_tst.errors import UsageError, exit_with
 from torchtitan_tst.stop import SIGNALS, StopRequest
 
 
@@ -15,7 +15,6 @@ def main(args: list[str]) -> None:
     from torchtitan_tst.hub import after_training
     from torchtitan_tst.titan import trainer
     from torchtitan_tst.titan.config import load_config
-    from torchtitan_tst.titan.spec import exit_with
 
     try:
         if os.environ.get("RANK", "0") == "0" and (config := load_config(args)).evaluation.tasks:

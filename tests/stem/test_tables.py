@@ -123,8 +123,8 @@ def test_reading_rows_does_not_change_the_run(device):
             run_step(tables, torch.tensor([[[step % 5]]]), torch.ones(1, 4))
             if reads:
                 with torch.no_grad():
-                    seen = tables.fetch(torch.arange(20, device=device)[:, None])[1]().rows
-                assert torch.equal(seen.cpu().double(), every_row(tables))
+                    seen = tables.fetch(torch.arange(20, device=device)[:, None])[1]()
+                assert torch.equal(seen.rows[seen.slots[:, 0]].cpu().double(), every_row(tables))
         results.append(every_row(tables))
     assert torch.equal(*results)
 

@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.triton_checks import architectures, compile_for, passes_in_the_interpreter
+from tests.triton_checks import access_bits, architectures, compiling_for, passes_in_the_interpreter
 from torchtitan_tst.superposition import kernels, softmax
+from torchtitan_tst.superposition.loss import logits_buffer
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -15,16 +16,24 @@ def test_the_loss_tests_pass_on_the_kernel():
 
 
 @architectures
-@pytest.mark.parametrize("dtype", ["*bf16", "*fp32"])
-def test_kernels_compile(architecture, dtype):
-    settings = {"vocab": 128_256, **kernels.launch_settings(128_256)}
-    assert compile_for(architecture, kernels.logsumexp_kernel, [dtype, "*fp32", "i32"], **settings)
-    types = [dtype, "*i64", "*fp32", "*fp32"]
-    for more, constants in [
-        (["*fp32", "i32"], {"SHARDED": True, "SLOTS": 8, "bag": 6}),
-        (["i32"], {"SHARDED": False, "SLOTS": 1, "bag": 1, "whole": None}),
-    ]:
-        assert compile_for(architecture, kernels.gradient_kernel, types + more, **constants, **settings)
+@pytest.mark.parametrize(
+    ("vocab", "dtype", "bag"),
+    [(128_256, torch.bfloat16, 6), (50_257, torch.bfloat16, 1), (151_936, torch.float32, 16)],
+)
+def test_the_launched_kernels_are_lean(architecture, vocab, dtype, bag):
+    logits = logits_buffer(2, vocab, dtype, torch.device("cpu"))
+    targets, shares = torch.zeros(2, bag, dtype=torch.int64), torch.ones(2, bag)
+    with compiling_for(architecture) as binaries:
+        kernels.to_gradient_(logits, targets, shares, None)
+        kernels.to_gradient_(logits, targets, shares, kernels.logsumexp(logits))
+    for binary, passes in zip(binaries, (2, 1, 1), strict=True):
+        # At 64 registers or fewer, an SM holds two programs or more.
+        assert binary.spill_bytes == 0 and binary.registers <= 64
+        assert not any("bar." in loop or "barrier." in loop for loop in binary.loops)
+        over_the_row = [loop for loop in binary.loops if "ex2" in loop]
+        assert len(over_the_row) == passes
+        assert {bits for loop in over_the_row for bits in access_bits(loop)} == {128}
+        assert access_bits(binary.ptx).count(16) <= 2  # the targets' logits, and no scalar tail
 
 
 @pytest.mark.parametrize("where", ["cpu"] if INTERPRETED else [pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -37,6 +46,17 @@ class TestKernel:
         losses = softmax.to_gradient_(expected, targets, shares, None)
         torch.testing.assert_close(kernels.to_gradient_(logits, targets, shares, None), losses)
         torch.testing.assert_close(logits, expected.half())
+
+    @pytest.mark.parametrize("vocab", [1, 7, 8, 4096, 4097, 8192 + 9])
+    def test_the_padding_after_a_row_is_not_read(self, where, vocab):
+        padded = torch.full((3, vocab + 16), torch.nan, device=where)
+        logits = padded[:, :vocab].normal_(std=5)
+        targets, shares = torch.randint(vocab, (3, 2), device=where), torch.rand(3, 2, device=where)
+        expected = logits.double()
+        losses = softmax.to_gradient_(expected, targets, shares.double(), None)
+        torch.testing.assert_close(kernels.to_gradient_(logits, targets, shares, None), losses.float())
+        torch.testing.assert_close(logits, expected.float())
+        assert padded[:, vocab + 3 :].isnan().all()
 
     def test_vocabulary_shards_add_up(self, where):
         logits = torch.randn(5, 41, device=where)

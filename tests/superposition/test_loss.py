@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 from torchtitan_tst import bag_cross_entropy
-from torchtitan_tst.superposition import loss as loss_module
 from torchtitan_tst.superposition.schedule import slot_weights
 
 WEIGHTINGS = ["auto", "uniform", "power_law", "exponential", "first"]
@@ -63,13 +62,11 @@ def test_any_shape_matches_the_reference(positions, width, vocab, bag, weighting
 
 
 @pytest.mark.parametrize("weighting", WEIGHTINGS)
-def test_many_chunks_and_blocks(weighting, device, monkeypatch):
-    monkeypatch.setattr(loss_module, "CPU_CHUNK", 4)
-    monkeypatch.setattr(loss_module, "GPU_CHUNK", 4)
+def test_many_chunks_and_blocks(weighting, device):
     hidden, weight, targets = case([11], 7, 33_001, 6, device=device)
     weights = slot_weights(weighting, 6)
     assert_matches(
-        bag_cross_entropy(hidden, weight, targets, weights),
+        bag_cross_entropy(hidden, weight, targets, weights, chunk=4),
         papers_loop(hidden, weight, targets, weights.tolist()),
         (hidden, weight),
     )
@@ -100,11 +97,9 @@ def test_no_targets_give_zero_loss_and_gradients(positions, device):
     assert loss == 0 and not hidden.grad.any() and not weight.grad.any()
 
 
-def test_bf16_sums_in_fp32(device, monkeypatch):
-    monkeypatch.setattr(loss_module, "CPU_CHUNK", 1)  # a bf16 sum over 200 chunks would be 2% off
-    monkeypatch.setattr(loss_module, "GPU_CHUNK", 1)
+def test_bf16_sums_in_fp32(device):
     hidden, weight, targets = case([200], 16, 17, 4, device=device, dtype=torch.bfloat16)
-    loss = bag_cross_entropy(hidden, weight, targets)
+    loss = bag_cross_entropy(hidden, weight, targets, chunk=1)  # a bf16 sum over 200 chunks would be 2% off
     assert loss.dtype == torch.float32
     assert_matches(loss, papers_loop(hidden, weight, targets, [1] * 4), (hidden, weight), tolerance=8e-3)
 
@@ -163,6 +158,8 @@ def test_wrong_shapes_are_named():
         bag_cross_entropy(hidden, weight, targets[..., 0])
     with pytest.raises(ValueError, match="slot_weights"):
         bag_cross_entropy(hidden, weight, targets, [1.0])
+    with pytest.raises(ValueError, match="chunk"):
+        bag_cross_entropy(hidden, weight, targets, chunk=0)
 
 
 @pytest.mark.gpu

@@ -4,6 +4,8 @@ PyTorch has no CPU backward pass for flex or varlen attention, and no CPU attent
 These stand-ins take the same masks and shards, and compute the same values in plain PyTorch.
 """
 
+from functools import partial
+
 import torch
 from torch.distributed.tensor import DTensor, Partial, Shard
 from torch.nn.attention.flex_attention import create_block_mask, create_mask
@@ -50,6 +52,7 @@ def context_parallel(modules, mesh, attention_type):
 
 attention.FlexAttentionWrapper._compiled_flex_attn = flex
 attention.VarlenAttentionWrapper._compiled_varlen_attn = varlen
-attention._compiled_create_block_mask = create_block_mask
+# A CUDA build of torch would put the masks on a GPU, even where there is none.
+attention._compiled_create_block_mask = partial(create_block_mask, device="cpu")
 llama.apply_cp_to_attention_module = qwen.apply_cp_to_attention_module = context_parallel
 cpu.check_attention = lambda args, dims: None

@@ -38,6 +38,7 @@ PP = {"parallelism.pipeline_parallel_degree": 2}
 CP = {**PLAIN_ATTENTION, "parallelism.context_parallel_degree": 2}
 EP = {"parallelism.expert_parallel_degree": 2}
 HOST = {"stem.placement": "host"}
+ONCE = {"speed.reduce_once": True, "speed.head_chunk": 5}
 LAYOUTS = {
     "no-accumulation": (1, {"training.local_batch_size": 8, "activation_checkpoint.mode": "none"}),
     "op-checkpointing": (1, {"activation_checkpoint.selective_ac_option": "op"}),
@@ -45,6 +46,11 @@ LAYOUTS = {
     "fsdp-resharding": (2, {"parallelism.fsdp_reshard_after_forward": "always"}),
     "fsdp-compiled": (2, {"compile.enable": True, "compile.backend": "aot_eager"}),
     "fsdp4": (4, {}),
+    "reduce-once": (2, ONCE),
+    "reduce-once-whole": (2, {**ONCE, "parallelism.fsdp_reshard_after_forward": "never"}),
+    "reduce-once-hsdp": (4, {**ONCE, **REPLICATE, "training.local_batch_size": 1}),
+    "reduce-once-tp": (4, {**ONCE, **TP}),
+    "reduce-once-ep": (2, {**ONCE, **EP}),
     "ddp": (2, REPLICATE),
     "hsdp": (4, REPLICATE),
     "tp": (2, TP),
@@ -64,7 +70,7 @@ LAYOUTS = {
 }
 QUICK = {
     "llama": "no-accumulation fsdp fsdp-resharding ddp tp-fsdp cp pp",
-    "tied-qwen": "fsdp tp",
+    "tied-qwen": "fsdp tp reduce-once-whole",
     "stem": "op-checkpointing fsdp fsdp-compiled ddp hsdp tp-fsdp cp host",
     "stem-next-token": "fsdp host-hsdp",
     "stem-gate": "fsdp",
@@ -79,11 +85,11 @@ QUICK = {
 SLOW = {
     "llama": "op-checkpointing fsdp-compiled hsdp tp cp-fsdp pp-interleaved pp-fsdp pp-tp",
     "tied-qwen": "fsdp-resharding fsdp-compiled ddp hsdp tp-fsdp cp",
-    "stem": "no-accumulation fsdp4 tp cp-fsdp host-hsdp",
+    "stem": "no-accumulation fsdp4 tp cp-fsdp host-hsdp reduce-once reduce-once-hsdp reduce-once-tp",
     "stem-next-token": "hsdp host",
     "stem-gate": "tp",
     "stem-add-tied": "tp-fsdp",
-    "qwen-moe": "fsdp fsdp-compiled ddp tp ep-tp",
+    "qwen-moe": "fsdp fsdp-compiled ddp tp ep-tp reduce-once-ep",
     "hash-moe": "no-accumulation",
     "llama4": "ep pp tp ep-tp",
     "deepseek": "fsdp ep tp etp ep-pp",

@@ -4,19 +4,16 @@ Each rank holds some columns of every row, so the load is even however skewed th
 are made distinct once, for all layers, and only those rows travel.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
 from torchtitan_tst.stem.groups import Groups, sum_groups
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -46,64 +43,57 @@ def _rank(group: dist.ProcessGroup | None) -> int:
     return 0 if group is None else group.rank()
 
 
-def from_all(value: T, group: dist.ProcessGroup | None) -> list[T]:
-    gathered = [value] * _size(group)
-    if group is not None:
-        dist.all_gather_object(gathered, value, group)
-    return gathered
+@dataclass(frozen=True)
+class Transfers:
+    """Which of a step's rows go to which rank in one microbatch. The tensors are on the CPU."""
 
-
-def to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    counts: list[int]  # how many rows each rank reads
+    places: Tensor  # their indices in the step's rows: rank after rank, and ascending within each
+    distinct: Tensor  # the same without repeats, ascending
+    senders: (
+        Groups | None
+    )  # where each of `distinct` stands in `places`, if gradients come from several ranks
 
 
 class Route:
-    """One microbatch's exchange. `wanted[r]` are the places, in the step's rows, of rank `r`'s distinct ids."""
+    """One microbatch's exchange, which serves every table."""
 
-    def __init__(
-        self, wanted: Sequence[np.ndarray], layout: Layout, width: int, device: torch.device, training: bool
-    ) -> None:
+    def __init__(self, transfers: Transfers, layout: Layout, width: int, device: torch.device) -> None:
         self.group, self.used, self.held = layout.shards, layout.used_width(width), len(layout.columns(width))
-        self.padded = -(-self.used // len(wanted))  # the last ranks may hold fewer columns
-        self.counts = [len(places) for places in wanted]
-        self.mine = [self.counts[_rank(self.group)]] * len(wanted)
-        places = np.concatenate(wanted)
-        self.places = to_device(places, device)
-        if training and self.group is not None:
-            present = np.bincount(places) > 0
-            self.distinct = to_device(np.flatnonzero(present), device)
-            labels = to_device((present.cumsum() - 1)[places, None], device)
-            self.senders = Groups.of(labels, len(self.distinct))
+        self.counts, ranks = transfers.counts, len(transfers.counts)
+        self.padded = -(-self.used // ranks)  # the last ranks may hold fewer columns
+        self.received = self.counts[_rank(self.group)]
+        self.places = transfers.places.to(device, non_blocking=True)
+        self.distinct = transfers.distinct.to(device, non_blocking=True)
+        self.senders = [indices.to(device, non_blocking=True) for indices in transfers.senders or ()]
 
     def fetch(self, served: Tensor, dtype: torch.dtype) -> Callable[[], Tensor]:
         """Start sending rows. The result waits for this rank's, `(distinct ids, used width)`."""
+        if self.group is None and self.received == len(served):  # every row, in order
+            return lambda: served.to(dtype).detach()
         outgoing = served.index_select(0, self.places).to(dtype)
         if self.group is None:
             return lambda: outgoing
-        incoming, work = self._all_to_all(_pad(outgoing, self.padded), self.counts, self.mine)
+        ranks = len(self.counts)
+        incoming, work = self._all_to_all(_pad(outgoing, self.padded), self.counts, [self.received] * ranks)
 
         def wait() -> Tensor:
             work.wait()
-            by_rank = incoming.view(len(self.mine), -1, self.padded)
+            by_rank = incoming.view(ranks, -1, self.padded)
             return by_rank.transpose(0, 1).flatten(1)[:, : self.used].contiguous()
 
         return wait
 
-    def send_back(self, grad: Tensor, total: Tensor) -> Callable[[], object]:
-        """Start returning the rows' gradient. The result waits, and adds what arrived to `total`."""
+    def send_back(self, grad: Tensor) -> Tensor:
+        """Return the rows' gradient to the ranks that hold them. Gives that of `distinct`, in fp32."""
         if self.group is None:
-            return lambda: total.index_add_(0, self.places, grad.to(total.dtype))
-        ranks = len(self.mine)
+            return grad.float()
+        ranks = len(self.counts)
         by_rank = _pad(grad, ranks * self.padded).view(-1, ranks, self.padded).transpose(0, 1)
-        incoming, work = self._all_to_all(by_rank.flatten(0, 1).contiguous(), self.mine, self.counts)
-
-        def wait() -> None:
-            work.wait()
-            sums = sum_groups(incoming, *self.senders, 1.0, total.dtype)
-            total.index_add_(0, self.distinct, sums[:, : self.held])
-
-        return wait
+        outgoing = by_rank.flatten(0, 1).contiguous()
+        incoming, work = self._all_to_all(outgoing, [self.received] * ranks, self.counts)
+        work.wait()
+        return sum_groups(incoming, *self.senders, 1.0, torch.float32)[:, : self.held]
 
     def _all_to_all(self, outgoing: Tensor, sent: list[int], received: list[int]) -> tuple[Tensor, Any]:
         incoming = outgoing.new_empty(sum(received), self.padded)

@@ -14,6 +14,7 @@ from torchtitan_tst.stem import idle
 MAX_BLOCK = 1024
 GROUP_BLOCK = 256  # narrower, so that a frequent token's many rows spread over more programs
 GROUP_TILE = 8
+READ_BLOCK = 512  # a wider one spills registers on sm_100
 
 DECAY = tl.constexpr(idle.DECAY)
 FIRST_MOMENT = tl.constexpr(idle.FIRST_MOMENT)
@@ -171,7 +172,9 @@ def _terms(coefficients):
 
 
 def read(table, ids, coefficients, out):
-    _launch(read_kernel, out, *table, ids, coefficients, out, TERMS=_terms(coefficients))
+    _launch(
+        read_kernel, out, *table, ids, coefficients, out, max_block=READ_BLOCK, TERMS=_terms(coefficients)
+    )
 
 
 def update(table, ids, coefficients, rows, grad, divisor, how):

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchtitan_tst.devices import to_device
 from torchtitan_tst.stem.cache import POLICIES, Policy
-from torchtitan_tst.stem.exchange import to_device
 from torchtitan_tst.stem.prefetch import Prefetcher, wait_for
 
 INLINE_ROWS = 64  # on a CPU, fewer missing rows than this are not worth waking a thread for
@@ -84,12 +84,9 @@ class ServedTables(nn.Module):
             return {next(iter(self.tables)): lambda: None}
 
         def start(layer: int) -> Callable[[], None]:
-            target = {layer: out[self.places[layer]]}
-            (part,) = self.prefetcher.start(lambda layer, _: self.tables[layer](index), target, [slice(None)])
-            return lambda: wait_for(part)
+            copy = self.prefetcher.start(lambda: self.tables[layer](index), out[self.places[layer]])
+            return lambda: wait_for(copy)
 
-        if self.prefetcher.stream is not None:
-            out.record_stream(self.prefetcher.stream)
         return {layer: start(layer) for layer in self.tables}
 
     def _admit(self, missing: list[int], rows: Tensor) -> None:

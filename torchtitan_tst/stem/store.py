@@ -1,18 +1,18 @@
 """This rank's columns of every table, with their AdamW state. Rows are brought up to date only when read."""
 
 import math
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchtitan_tst.devices import large_empty
+from torchtitan_tst.devices import large_empty, to_device
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.stem import adamw
 from torchtitan_tst.stem.adamw import Table
-from torchtitan_tst.stem.exchange import to_device
 from torchtitan_tst.stem.idle import FIRST_MOMENT, SECOND_MOMENT, IdleSteps
 
 VERSION = 1
@@ -22,12 +22,48 @@ SETTLE_ELEMENTS = 1 << 24
 
 
 class Store:
+    """The tables by layer, and the step at which each row was last updated."""
+
     def __init__(self, tables: dict[int, Table], betas: tuple[float, float], eps: float) -> None:
-        self.tables = tables
+        self._tables, self.layers = tables, list(tables)
         self.idle = IdleSteps(betas, eps)
         first = next(iter(tables.values())).weight
         (self.vocab, self.columns), self.device = first.shape, first.device
         self.clocks = np.zeros(self.vocab, np.int64)  # the step of each row's last update
+        self.revision = 0  # counts the changes to the clocks, each of which outdates `coefficients`
+        self._owed: dict[int, Callable[[], None]] = {}
+        self._lock = threading.Lock()
+
+    @property
+    def tables(self) -> dict[int, Table]:
+        """Every layer's weights and moments, with all updates applied."""
+        self.apply_updates()
+        return self._tables
+
+    def table(self, layer: int) -> Table:
+        """One of `tables`, without waiting for the others' updates."""
+        with self._lock:
+            if update := self._owed.get(layer):
+                self._owed[layer] = _interrupted
+                update()
+                del self._owed[layer]
+        return self._tables[layer]
+
+    def apply_updates(self) -> None:
+        """Finish the updates that `update` has put off. Call it before using a table that you kept."""
+        for layer in self.layers:
+            self.table(layer)
+
+    def update(self, layer: int, how: Callable[[Table], None]) -> None:
+        """Put off a change to a table until it is next asked for, by whichever thread."""
+        table = self.table(layer)
+        self._owed[layer] = lambda: how(table)
+
+    def advance(self, touched: np.ndarray, lr: float, weight_decay: float) -> None:
+        """Count a step that updates these rows, and leaves all others idle."""
+        self.idle.advance(lr, weight_decay)
+        self.clocks[touched] = self.idle.step
+        self.revision += 1
 
     @classmethod
     def zeros(
@@ -39,6 +75,8 @@ class Store:
         betas: tuple[float, float],
         eps: float,
     ) -> "Store":
+        """A store of empty tables, each `(vocab, columns)`, for `draw` or a checkpoint to fill."""
+
         def zeros() -> Tensor:
             return large_empty(vocab, columns, torch.float32, device).zero_()
 
@@ -56,19 +94,23 @@ class Store:
                 target = table.weight[:, max(first, 0) : first + DRAW_COLUMNS]
                 target.copy_(values[:, max(-first, 0) :][:, : target.shape[1]])
 
-    def address(self, ids: np.ndarray) -> tuple[Tensor, Tensor]:
-        """The ids and coefficients by which `adamw` reads and updates these rows."""
-        return to_device(ids, self.device), to_device(self.idle.coefficients(self.clocks[ids]), self.device)
+    def coefficients(self, ids: np.ndarray) -> np.ndarray:
+        """The numbers by which `adamw` brings these rows up to date."""
+        return self.idle.coefficients(self.clocks[ids])
+
+    def _address(self, ids: np.ndarray) -> tuple[Tensor, Tensor]:
+        return to_device(ids, self.device), to_device(self.coefficients(ids), self.device)
 
     def current(self, layer: int, ids: np.ndarray) -> Tensor:
+        """A copy of these rows, as dense AdamW would have left them."""
         rows = torch.empty(len(ids), self.columns, device=self.device)
-        adamw.read(self.tables[layer], *self.address(ids), rows)
+        adamw.read(self.table(layer), *self._address(ids), rows)
         return rows
 
     def settle(self) -> None:
         """Bring every row up to date in place, so that the weights can be used without the moments."""
         for ids in np.array_split(np.arange(self.vocab), 1 + self.vocab * self.columns // SETTLE_ELEMENTS):
-            chosen, coefficients = self.address(ids)
+            chosen, coefficients = self._address(ids)
             rows = torch.empty(len(ids), self.columns, device=self.device)
             for table in self.tables.values():
                 adamw.read(table, chosen, coefficients, rows)
@@ -76,6 +118,7 @@ class Store:
                 table.exp_avg[chosen] *= coefficients[:, FIRST_MOMENT, None]
                 table.exp_avg_sq[chosen] *= coefficients[:, SECOND_MOMENT, None]
         self.clocks[:] = self.idle.step
+        self.revision += 1
 
     def clock_state(self) -> dict[str, Any]:
         """With the tables and moments, all that a checkpoint needs. Every rank has the same."""
@@ -88,8 +131,14 @@ class Store:
         }
 
     def load_clock_state(self, state: dict[str, Any]) -> None:
+        """Restore what `clock_state` gave."""
         if state["version"] > VERSION:
             raise UsageError("These tables were saved by a newer torchtitan-tst. Upgrade it to open them.")
         self.idle = IdleSteps(state["betas"], state["eps"])
         self.idle.restore(state["history"].numpy())
         self.clocks = state["clocks"].numpy().copy()
+        self.revision += 1
+
+
+def _interrupted() -> None:
+    raise RuntimeError("An update of this table failed part of the way, so its values cannot be used.")

@@ -1,39 +1,51 @@
 """Train a model's tables: plan a step from its token ids, serve each microbatch, then update.
 
-    for ids in microbatches:
-        tables.expect(ids)
-    for ids in microbatches:
-        lookups = tables.fetch(ids)    # in the model: feed_forward(x, lookup=lookups[layer]())
+    numbers = [tables.expect(ids) for ids in microbatches]
+    tables.plan()                              # optional, and best done a step ahead
+    for ids, number in zip(microbatches, numbers):
+        lookups = tables.fetch(ids, number)    # in the model: feed_forward(x, lookup=lookups[layer]())
         model(ids, lookups).backward()
     tables.step(lr, weight_decay, max_norm)
 
 A step works on a copy of just the rows that its tokens touch, with a gradient of the same size.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from torchtitan_tst.devices import large_empty
+from torchtitan_tst.devices import ready_to_upload, worker_thread
 from torchtitan_tst.stem import adamw
-from torchtitan_tst.stem.exchange import Layout, Route, from_all, to_device
-from torchtitan_tst.stem.feed_forward import Lookup
-from torchtitan_tst.stem.groups import Groups
-from torchtitan_tst.stem.prefetch import Prefetcher, wait_for
+from torchtitan_tst.stem.exchange import Layout
+from torchtitan_tst.stem.gradients import Gradients
+from torchtitan_tst.stem.plan import Planner, StepPlan
+from torchtitan_tst.stem.prefetch import Prefetcher
+from torchtitan_tst.stem.step import PendingLookup, Serving, Step
 from torchtitan_tst.stem.store import Store
 
-Lookups = dict[int, Callable[[], Lookup]]  # each waits for its layer's rows
+
+@dataclass
+class _Announced:
+    """A step whose ids are known, and whose update has not happened yet."""
+
+    unfetched: dict[int, Tensor]  # ids by microbatch
+    plan: Future[StepPlan]
+    address: Future[tuple[Tensor, Tensor]] | None = None
+    revision: int = -1  # of the store, when `address` was asked for
+    running: Step | None = None
+    norm: Tensor | None = None
 
 
 class Tables:
     """`store` holds `layout.columns(width)`. Rows are served on `device`, in `dtype`.
 
-    Gradients are summed over ranks, then multiplied by `grad_scale`.
+    Gradients are summed over ranks, then multiplied by `grad_scale`. With `host`, the store is in host memory,
+    and a background thread reads and updates it. All ranks of a layout make the same calls in the same order.
     """
 
     grad_scale = 1.0
@@ -48,149 +60,128 @@ class Tables:
         *,
         host: bool,
     ) -> None:
-        self.store, self.width, self.layout, self.device, self.dtype = store, width, layout, device, dtype
-        self.prefetcher = Prefetcher(device) if host else None
-        self._expected: list[np.ndarray] = []
-        self._step: _Step | None = None
+        self.store, self.device = store, device
         self.last_norm = torch.zeros(())
+        self._serving = Serving(store, width, layout, device, dtype, Prefetcher(device) if host else None)
+        self._planner, self._planning = (
+            Planner(layout, store.vocab, device),
+            worker_thread("stem-plan", device),
+        )
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._expected: list[Tensor] = []
+        self._steps: deque[_Announced] = deque()
 
-    def expect(self, ids: Tensor) -> None:
-        """Announce the next microbatch. Ids on the CPU cost no wait for the device."""
-        self._expected.append(self._distinct(ids))
+    def expect(self, ids: Tensor) -> int:
+        """Announce a microbatch, and get its number in its step. Ids on the CPU cost no wait for the device."""
+        self._expected.append(ids.to("cpu", copy=True).flatten())
+        return len(self._expected) - 1
 
-    def fetch(self, ids: Tensor) -> Lookups:
-        """Start the exchange for `ids: (…, bag)`, all announced. Without gradients, they need not be."""
+    def plan(self) -> None:
+        """Make one step of the microbatches announced since the last call, and plan it in the background.
+
+        Call it before the step ahead of this one runs, and planning costs no time. If you never call it, a step's
+        first `fetch` does.
+        """
+        if not self._expected:
+            raise RuntimeError("call expect() for all of a step's microbatches before its first fetch()")
+        microbatches, self._expected = self._expected, []
+        clocks, step = self.store.clocks.copy(), self.store.idle.step
+        earlier = [announced.plan for announced in self._steps]
+
+        def plan_after_the_earlier_steps() -> StepPlan:
+            for ahead, plan in enumerate(earlier, 1):
+                clocks[plan.result().touched] = step + ahead
+            return self._planner.plan(microbatches, clocks, training=True)
+
+        plan = self._planning.submit(plan_after_the_earlier_steps)
+        self._steps.append(_Announced(dict(enumerate(microbatches)), plan))
+
+    def fetch(self, ids: Tensor, microbatch: int | None = None) -> dict[int, PendingLookup]:
+        """Each layer's lookup for `ids: (…, bag)`. A step's microbatches may come in any order.
+
+        `microbatch` is the number that `expect` gave. Without it, the microbatch is found by its ids, which waits
+        for the device if they are there. Without gradients, ids need not be announced.
+        """
         if not torch.is_grad_enabled():
-            return _Step(self, [self._distinct(ids)], training=False).fetch(ids)
-        if self._step is None:
-            self._step, self._expected = _Step(self, self._expected, training=True), []
-        return self._step.fetch(ids)
+            return self._evaluate(ids)
+        if not self._steps:
+            self.plan()
+        announced = self._steps[0]
+        number = _find(announced.unfetched, ids) if microbatch is None else microbatch
+        if announced.unfetched.pop(number, None) is None:
+            raise RuntimeError(
+                "fetch() got a microbatch that expect() did not, or got it for the second time"
+            )
+        if announced.running is None:
+            plan, address = announced.plan.result(), self._ask_for_address(announced).result()
+            gradients = Gradients(plan, self.store, self._serving.layout, self.device, self._stream)
+            announced.running = Step(self._serving, plan, address, gradients)
+        return announced.running.fetch(ids, number)
 
     def grad_norm(self) -> Tensor:
         """The norm of all tables' gradient, over all ranks. Call it after the last backward pass."""
-        assert self._step is not None, "no microbatch has run since the last step"
-        return self._step.finish()
+        announced, (step, gradients) = self._steps[0], self._running()
+        if announced.norm is None:
+            step.wait_for_copies()
+            announced.norm = gradients.finish() * self.grad_scale
+        return announced.norm
 
     def step(self, lr: float, weight_decay: float, max_norm: float) -> None:
+        """Clip the step's gradient to `max_norm`, and apply AdamW. Host tables finish in the background."""
+        store, (step, gradients) = self.store, self._running()
         self.last_norm = self.grad_norm()
-        step, store, self._step = self._step, self.store, None
-        assert step is not None
-        divisor = ((self.last_norm + 1e-6) / max_norm).clamp(min=1).div(self.grad_scale).to(store.device)
+        divisor = ((self.last_norm + 1e-6) / max_norm).clamp(min=1).div(self.grad_scale)
+        divisor = divisor.to(store.device, non_blocking=True)
+        on_host = torch.cuda.current_stream().record_event() if gradients.to_host else None
         how = adamw.Update(store.idle.step + 1, lr, weight_decay, store.idle.betas, store.idle.eps)
-        for layer, table in store.tables.items():
-            grad = step.grads.pop(layer)
-            if grad.device != store.device:
-                grad = torch.empty(grad.shape, pin_memory=True).copy_(grad)
-            adamw.update(table, *step.address, step.rows.pop(layer), grad, divisor, how)
-        store.idle.advance(lr, weight_decay)
-        store.clocks[step.touched] = store.idle.step
+        address = step.ids, step.coefficients
 
-    def _distinct(self, ids: Tensor) -> np.ndarray:
-        present = np.zeros(self.store.vocab, bool)
-        present[ids.cpu().numpy().ravel()] = True
-        return np.flatnonzero(present).astype(np.int32)
+        def update(rows: Tensor, grad: Tensor, table: adamw.Table) -> None:
+            if on_host is not None:
+                on_host.synchronize()
+            adamw.update(table, *address, rows, grad, divisor, how)
 
-
-class _Step:
-    """The rows that some microbatches touch on any rank, brought up to date, and their gradient."""
-
-    def __init__(self, tables: Tables, microbatches: list[np.ndarray], *, training: bool) -> None:
-        self.tables, self.training = tables, training
-        store, layout = tables.store, tables.layout
-        wanted = list(zip(*from_all(microbatches, layout.shards), strict=True))
-
-        # Rows go in the order in which they are first needed, so that each microbatch waits only for its own.
-        first_use = np.full(store.vocab, len(wanted), np.int32)
-        for number, by_rank in reversed(list(enumerate(wanted))):
-            first_use[np.concatenate(by_rank)] = number
-        first_use = np.min(from_all(first_use, layout.replicas if training else None), axis=0)
-        touched = np.flatnonzero(first_use < len(wanted))
-        # And then by how long they have idled, since neighbours are brought up to date together.
-        self.touched = touched[np.lexsort((-store.clocks[touched], first_use[touched]))]
-        self.places = np.empty(store.vocab, np.int64)
-        self.places[self.touched] = np.arange(len(touched))
-        self.microbatches: Iterator[tuple[int, tuple[np.ndarray, Sequence[np.ndarray]]]]
-        self.microbatches = enumerate(zip(microbatches, wanted, strict=True))
-
-        def buffers(dtype: torch.dtype, device: torch.device) -> dict[int, Tensor]:
-            return {layer: large_empty(len(touched), store.columns, dtype, device) for layer in store.tables}
-
-        self.address = store.address(self.touched)
-        self.served = self.rows = buffers(torch.float32, store.device)
-        self.parts = []
-        if tables.prefetcher:
-            ends = np.searchsorted(first_use[self.touched], np.arange(len(wanted) + 1))
-            self.served = buffers(tables.dtype, tables.device)
-            self.parts = tables.prefetcher.start(self._read, self.served, [slice(*p) for p in pairwise(ends)])
+        for layer in store.layers:
+            store.update(layer, partial(update, step.rows.pop(layer), gradients.summed.pop(layer)))
+        if prefetcher := self._serving.prefetcher:
+            # The next step asks for the tables one by one, so its first layers run beside the later updates.
+            prefetcher.worker.submit(store.table, store.layers[0])
         else:
-            for layer in store.tables:
-                self._read(layer, slice(None))
-        self.grads = buffers(torch.float32, tables.device) if training else {}
-        for grad in self.grads.values():
-            grad.zero_()
-        self.in_flight: Callable[[], object] = _nothing
-        self.norm: Tensor | None = None
+            store.apply_updates()
+        store.advance(step.plan.touched, lr, weight_decay)
+        self._steps.popleft()
+        if self._steps:
+            self._ask_for_address(self._steps[0])
 
-    def _read(self, layer: int, part: slice) -> Tensor:
-        (ids, coefficients), rows = self.address, self.rows[layer][part]
-        adamw.read(self.tables.store.tables[layer], ids[part], coefficients[part], rows)
-        return rows
+    def _running(self) -> tuple[Step, Gradients]:
+        step = self._steps[0].running if self._steps else None
+        if step is None or step.gradients is None:
+            raise RuntimeError("no microbatch has run since the last step")
+        return step, step.gradients
 
-    def fetch(self, ids: Tensor) -> Lookups:
-        tables = self.tables
-        if (microbatch := next(self.microbatches, None)) is None:
-            raise RuntimeError("call expect() for all of a step's microbatches before its first fetch()")
-        number, (mine, wanted) = microbatch
-        distinct = to_device(mine.astype(np.int64), tables.device)
-        ids = ids.reshape(-1, ids.shape[-1]).contiguous()
-        slots = torch.searchsorted(distinct, ids).clamp_(max=len(mine) - 1)
-        torch._assert_async((distinct[slots] == ids).all(), "fetch() got ids that expect() did not")
-        readers = Groups.of(slots, len(mine))
-        places = [self.places[of_rank] for of_rank in wanted]
-        route = Route(places, tables.layout, tables.width, tables.device, self.training)
-        if self.parts:
-            wait_for(self.parts[number])
+    def _ask_for_address(self, announced: _Announced) -> Future[tuple[Tensor, Tensor]]:
+        """This part of a plan depends on the last step's learning rate, so it cannot be made any sooner."""
+        if announced.address is None or announced.revision != self.store.revision:
+            plan, announced.revision = announced.plan, self.store.revision
+            announced.address = self._planning.submit(lambda: self._address(plan.result().touched))
+        return announced.address
 
-        def arrive(layer: int, wait: Callable[[], Tensor]) -> Lookup:
-            rows = wait()
-            if self.training:
-                rows.requires_grad_().register_post_accumulate_grad_hook(
-                    partial(self._send_back, route, layer)
-                )
-            for varying in (rows, readers.starts):
-                torch._dynamo.maybe_mark_dynamic(varying, 0)
-            return Lookup(rows, slots, *readers)
+    def _address(self, touched: np.ndarray) -> tuple[Tensor, Tensor]:
+        device = self.store.device
+        return ready_to_upload(touched, device), ready_to_upload(self.store.coefficients(touched), device)
 
-        return {
-            layer: partial(arrive, layer, route.fetch(served, tables.dtype))
-            for layer, served in self.served.items()
-        }
-
-    def _send_back(self, route: Route, layer: int, rows: Tensor) -> None:
-        """This layer's gradient travels while the backward pass goes on to the next table."""
-        assert rows.grad is not None
-        earlier, self.in_flight = self.in_flight, route.send_back(rows.grad, self.grads[layer])
-        rows.grad = None
-        earlier()
-
-    def finish(self) -> Tensor:
-        if self.norm is None:
-            layout = self.tables.layout
-            self.in_flight()
-            self.in_flight = _nothing
-            for part in self.parts:
-                wait_for(part)
-            if layout.replicas is not None:
-                for grad in self.grads.values():
-                    dist.all_reduce(grad, group=layout.replicas)
-            # By rows first: one long sum loses digits, and how many would depend on the layout.
-            squares = torch.stack([grad.norm(dim=1).square().sum() for grad in self.grads.values()]).sum()
-            for group in (layout.shards, layout.tensor):
-                if group is not None:
-                    dist.all_reduce(squares, group=group)
-            self.norm = squares.sqrt() * self.tables.grad_scale
-        return self.norm
+    def _evaluate(self, ids: Tensor) -> dict[int, PendingLookup]:
+        # On the planning thread too, which keeps the collectives in one order on all ranks.
+        plan = self._planning.submit(
+            self._planner.plan, [ids.cpu()], self.store.clocks, training=False
+        ).result()
+        address = self._planning.submit(self._address, plan.touched).result()
+        return Step(self._serving, plan, address, None).fetch(ids, 0)
 
 
-def _nothing() -> None:
-    pass
+def _find(unfetched: dict[int, Tensor], ids: Tensor) -> int:
+    """The first microbatch with these ids, or -1. With only one left, `Step.fetch` checks them on the device."""
+    if len(unfetched) == 1:
+        return next(iter(unfetched))
+    wanted = ids.cpu().flatten()
+    return next((number for number, known in unfetched.items() if torch.equal(known, wanted)), -1)

@@ -1,11 +1,24 @@
-"""The per-chunk work of the fused head in Triton, one program a position. See `softmax.py` for the contract."""
+"""The per-chunk work of the fused head in Triton, one program a position. See `softmax.py` for the contract.
+
+A program reads its row twice: once for the softmax's normalizer, and once to overwrite it with the gradient.
+Each thread keeps a maximum and a sum of its own, and they are combined once, after the first pass. So neither
+loop has a barrier. Exponentials are in base 2, which is one instruction.
+"""
+
+import math
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-MAX_BLOCK = 16384
+VECTOR_BYTES = 16  # the widest load
+MAX_WARPS = 16
+LOADS = 2  # that a thread has under way at once
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+LN_2 = tl.constexpr(math.log(2))
+LOWEST = tl.constexpr(-1e30)  # a finite start for a maximum, since ∞ − ∞ is not a number
 
 
 @triton.jit
@@ -15,21 +28,51 @@ def _row_start(logits, stride):
 
 
 @triton.jit
-def _row_logsumexp(row, vocab: tl.constexpr, BLOCK: tl.constexpr):
-    top = tl.full((), -3e38, tl.float32)
-    mass = tl.zeros((), tl.float32)
-    for start in range(0, vocab, BLOCK):
-        ids = start + tl.arange(0, BLOCK)
-        z = tl.load(row + ids, mask=ids < vocab, other=float("-inf")).to(tl.float32)
-        new_top = tl.maximum(top, tl.max(z, 0))
-        mass = mass * tl.exp(top - new_top) + tl.sum(tl.exp(z - new_top), 0)
-        top = new_top
-    return top + tl.log(mass)
+def _tile(LOADS: tl.constexpr, THREADS: tl.constexpr, VECTOR: tl.constexpr):
+    """The offsets of one turn of a loop. Thread `t` has those in `[:, t, :]`."""
+    vectors = tl.arange(0, LOADS)[:, None, None] * THREADS + tl.arange(0, THREADS)[None, :, None]
+    return vectors * VECTOR + tl.arange(0, VECTOR)[None, None, :]
 
 
 @triton.jit
-def logsumexp_kernel(logits, out, stride, vocab: tl.constexpr, BLOCK: tl.constexpr):
-    tl.store(out + tl.program_id(0), _row_logsumexp(_row_start(logits, stride), vocab, BLOCK))
+def _load_last_tile(row, ids, vocab: tl.constexpr, PADDED: tl.constexpr):
+    # A mask that ended inside a vector would make every load a scalar one.
+    return tl.where(ids < vocab, tl.load(row + ids, mask=ids < PADDED).to(tl.float32), float("-inf"))
+
+
+@triton.jit
+def _add_tile(top, mass, z):
+    new_top = tl.maximum(top, tl.max(tl.max(z, 2), 0) * LOG2_E)
+    terms = tl.exp2(z * LOG2_E - new_top[None, :, None])
+    return new_top, mass * tl.exp2(top - new_top) + tl.sum(tl.sum(terms, 2), 0)
+
+
+@triton.jit
+def _log2_sum(row, tile, vocab: tl.constexpr, PADDED: tl.constexpr):
+    """The row's logsumexp, divided by ln 2."""
+    WHOLE_TILES: tl.constexpr = vocab // tile.numel * tile.numel
+    top = tl.full((tile.shape[1],), LOWEST, tl.float32)
+    mass = tl.zeros((tile.shape[1],), tl.float32)
+    for start in range(0, WHOLE_TILES, tile.numel):
+        top, mass = _add_tile(top, mass, tl.load(row + start + tile).to(tl.float32))
+    top, mass = _add_tile(top, mass, _load_last_tile(row, tile + WHOLE_TILES, vocab, PADDED))
+    overall = tl.max(top, 0)
+    return overall + tl.log2(tl.sum(mass * tl.exp2(top - overall), 0))
+
+
+@triton.jit
+def logsumexp_kernel(
+    logits,
+    out,
+    stride,
+    vocab: tl.constexpr,
+    PADDED: tl.constexpr,
+    LOADS: tl.constexpr,
+    THREADS: tl.constexpr,
+    VECTOR: tl.constexpr,
+):
+    tile = _tile(LOADS, THREADS, VECTOR)
+    tl.store(out + tl.program_id(0), _log2_sum(_row_start(logits, stride), tile, vocab, PADDED) * LN_2)
 
 
 @triton.jit
@@ -42,32 +85,37 @@ def gradient_kernel(
     stride,
     vocab: tl.constexpr,
     bag: tl.constexpr,
-    SHARDED: tl.constexpr,
-    BLOCK: tl.constexpr,
     SLOTS: tl.constexpr,
+    PADDED: tl.constexpr,
+    LOADS: tl.constexpr,
+    THREADS: tl.constexpr,
+    VECTOR: tl.constexpr,
 ):
-    position = tl.program_id(0)
-    row = _row_start(logits, stride)
+    position, row, tile = tl.program_id(0), _row_start(logits, stride), _tile(LOADS, THREADS, VECTOR)
+    if whole is None:  # noqa: SIM108 (only one branch may be compiled)
+        log2_sum = _log2_sum(row, tile, vocab, PADDED)
+    else:
+        log2_sum = tl.load(whole + position) * LOG2_E
+
     slots = tl.arange(0, SLOTS)
     target = tl.load(targets + position * bag + slots, mask=slots < bag, other=-1)
     share = tl.load(shares + position * bag + slots, mask=slots < bag, other=0.0)
     total = tl.sum(share, 0)
     here = (target >= 0) & (target < vocab)
     chosen = tl.load(row + target, mask=here, other=0.0).to(tl.float32)
+    log2_chance = tl.where(here, chosen * LOG2_E - log2_sum, 0.0)
+    tl.store(losses + position, -tl.sum(share * log2_chance, 0) * LN_2)
 
-    if SHARDED:  # noqa: SIM108 (only one branch may be compiled)
-        log_sum = tl.load(whole + position)
-    else:
-        log_sum = _row_logsumexp(row, vocab, BLOCK)
-    tl.store(losses + position, tl.sum(tl.where(here, share * (log_sum - chosen), 0.0), 0))
-
-    # Other threads read the targets' logits, which the loop below overwrites.
+    # Other threads read the targets' logits, which the stores below overwrite.
     tl.debug_barrier()
-    for done in range(0, vocab, BLOCK):
-        # Last block first: it is the most likely to be still in cache.
-        ids = (vocab - 1) // BLOCK * BLOCK - done + tl.arange(0, BLOCK)
-        z = tl.load(row + ids, mask=ids < vocab, other=float("-inf")).to(tl.float32)
-        tl.store(row + ids, total * tl.exp(z - log_sum), mask=ids < vocab)
+    # From the end backwards, since the end is the most likely to be still in cache.
+    WHOLE_TILES: tl.constexpr = vocab // tile.numel * tile.numel
+    ids = tile + WHOLE_TILES
+    z = _load_last_tile(row, ids, vocab, PADDED)
+    tl.store(row + ids, total * tl.exp2(z * LOG2_E - log2_sum), mask=ids < PADDED)
+    for done in range(0, WHOLE_TILES, tile.numel):
+        place = row - done + (WHOLE_TILES - tile.numel) + tile
+        tl.store(place, total * tl.exp2(tl.load(place).to(tl.float32) * LOG2_E - log2_sum))
     tl.debug_barrier()
 
     # Redone in fp32, since `p − 1` cancels. Slots that hold the same token store the same value.
@@ -75,37 +123,32 @@ def gradient_kernel(
     for slot in range(bag):
         same = target == tl.load(targets + position * bag + slot)
         pull += tl.where(same, tl.load(shares + position * bag + slot), 0.0)
-    tl.store(row + target, total * tl.exp(tl.where(here, chosen - log_sum, 0.0)) - pull, mask=here)
+    tl.store(row + target, total * tl.exp2(log2_chance) - pull, mask=here)
 
 
-def launch_settings(vocab: int) -> dict[str, int]:
-    block = min(MAX_BLOCK, triton.next_power_of_2(vocab))
-    return {"BLOCK": block, "num_warps": min(32, max(1, block // 512))}
+def _launch(kernel, logits, *args, **constants):
+    """Run a kernel on each row. Where rows are far enough apart, it may overwrite the rest of their last vector."""
+    (positions, vocab), stride = logits.shape, logits.stride(0)
+    vector = VECTOR_BYTES // logits.element_size()
+    vectors = triton.cdiv(vocab, vector)
+    warps = min(MAX_WARPS, triton.next_power_of_2(triton.cdiv(vectors, 32 * LOADS)))
+    padded = vectors * vector if vectors * vector <= stride else vocab
+    tile = {"PADDED": padded, "LOADS": LOADS, "THREADS": 32 * warps, "VECTOR": vector}
+    with torch.cuda.device_of(logits):
+        kernel[(positions,)](logits, *args, stride, vocab, **constants, **tile, num_warps=warps)
 
 
 def logsumexp(logits: Tensor) -> Tensor:
-    positions, vocab = logits.shape
-    out = logits.new_empty(positions, dtype=torch.float32)
-    with torch.cuda.device_of(logits):
-        logsumexp_kernel[(positions,)](logits, out, logits.stride(0), vocab, **launch_settings(vocab))
+    """Each row's logsumexp, in fp32."""
+    out = logits.new_empty(len(logits), dtype=torch.float32)
+    _launch(logsumexp_kernel, logits, out)
     return out
 
 
 def to_gradient_(logits: Tensor, targets: Tensor, shares: Tensor, whole: Tensor | None) -> Tensor:
-    (positions, vocab), bag = logits.shape, targets.shape[1]
-    losses = shares.new_empty(positions)
-    with torch.cuda.device_of(logits):
-        gradient_kernel[(positions,)](
-            logits,
-            targets,
-            shares,
-            whole,
-            losses,
-            logits.stride(0),
-            vocab,
-            bag,
-            SHARDED=whole is not None,
-            SLOTS=triton.next_power_of_2(bag),
-            **launch_settings(vocab),
-        )
+    """Overwrite the logits with the loss's gradient, and return each position's loss."""
+    losses, bag = shares.new_empty(len(logits)), targets.shape[1]
+    _launch(
+        gradient_kernel, logits, targets, shares, whole, losses, bag=bag, SLOTS=triton.next_power_of_2(bag)
+    )
     return losses

@@ -19,8 +19,10 @@ from torchtitan_tst.superposition import softmax
 IGNORE_INDEX = -100
 
 # Smaller chunks slow the matrix products down, and each chunk reads and writes the whole weight gradient.
-GPU_CHUNK = 4096
 CPU_CHUNK = 1024
+GPU_CHUNKS = (4096, 8192, 16384)
+# The hidden state's gradient is only `(chunk, width)`. This many elements give each SM of a B200 a tile or two.
+GPU_PRODUCT = 6_000_000
 CPU_TILE = 2048  # vocabulary entries a product, so that its operands stay in cache
 PADDING = 64  # keeps rows aligned, and a power-of-two vocabulary from mapping them all to one cache set
 
@@ -33,6 +35,7 @@ def bag_cross_entropy(
     reduction: Literal["mean", "sum"] = "mean",
     *,
     vocab_group: dist.ProcessGroup | None = None,
+    chunk: int | None = None,
 ) -> Tensor:
     """The weighted cross-entropy of `hidden @ weight.T` against each position's bag of targets.
 
@@ -41,6 +44,8 @@ def bag_cross_entropy(
 
     With `vocab_group`, each rank passes its `torch.chunk` of the vocabulary as `weight`, and the same `hidden`
     and `targets`. All get the whole loss; their gradients of `hidden` are partial and must be summed.
+
+    `chunk` is the most positions whose logits are held at once. It changes speed and memory, not the result.
     """
     if weight.ndim != 2 or hidden.shape[-1] != weight.shape[1] or targets.shape[:-1] != hidden.shape[:-1]:
         raise ValueError(
@@ -51,6 +56,10 @@ def bag_cross_entropy(
         raise ValueError(f"targets must be token ids, not {targets.dtype}")
     if reduction not in ("mean", "sum"):
         raise ValueError(f"reduction must be 'mean' or 'sum', not {reduction!r}")
+    if chunk is None:
+        chunk = default_chunk(weight.shape[1], on_gpu=hidden.is_cuda)
+    elif chunk < 1:
+        raise ValueError(f"chunk must be at least 1, not {chunk}")
 
     device = hidden.device.type
     dtype = torch.promote_types(hidden.dtype, weight.dtype)
@@ -71,12 +80,24 @@ def bag_cross_entropy(
     wanted = [torch.is_grad_enabled() and tensor.requires_grad for tensor in (hidden, weight)]
     group = "" if vocab_group is None else vocab_group.group_name
     total = _BagLoss.apply(
-        hidden.reshape(-1, weight.shape[1]), weight, targets, shares, dtype, *wanted, group
+        hidden.reshape(-1, weight.shape[1]), weight, targets, shares, dtype, *wanted, group, chunk
     )
     if reduction == "sum":
         return total
     total_weight = shares.sum()
     return total / torch.where(total_weight == 0, 1, total_weight)
+
+
+def default_chunk(width: int, *, on_gpu: bool) -> int:
+    """The positions that `bag_cross_entropy` takes at once. A narrow model needs more to keep a GPU busy."""
+    if not on_gpu:
+        return CPU_CHUNK
+    return next((chunk for chunk in GPU_CHUNKS if chunk * width >= GPU_PRODUCT), GPU_CHUNKS[-1])
+
+
+def logits_buffer(positions: int, vocab: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """An empty `(positions, vocab)` with padding after each row, which the Triton kernels may overwrite."""
+    return large_empty(positions, (vocab // PADDING + 1) * PADDING, dtype, device)[:, :vocab]
 
 
 class _BagLoss(torch.autograd.Function):
@@ -94,7 +115,7 @@ class _BagLoss(torch.autograd.Function):
             _scaled(grad, scale, dtype) if needed else None
             for grad, dtype, needed in zip(ctx.saved_tensors, ctx.dtypes, ctx.needs_input_grad, strict=False)
         ]
-        return *grads, None, None, None, None, None, None
+        return *grads, None, None, None, None, None, None, None
 
 
 def _scaled(grad: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
@@ -115,6 +136,7 @@ def _loss_and_gradients(
     for_hidden: bool,
     for_weight: bool,
     group_name: str,
+    max_chunk: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The summed loss and its gradients. `targets` and their weights `shares` are `(positions, bag)`."""
     (positions, width), vocab, device = hidden.shape, len(weight), hidden.device
@@ -129,11 +151,11 @@ def _loss_and_gradients(
     else:
         backend = softmax  # type: ignore[misc]
 
-    chunks = max(1, -(-positions // (GPU_CHUNK if hidden.is_cuda else CPU_CHUNK)))
+    chunks = max(1, -(-positions // max_chunk))
     chunk = max(1, -(-positions // chunks))
     tile = vocab if hidden.is_cuda else CPU_TILE
     tiles = [slice(start, start + tile) for start in range(0, vocab, tile)]
-    buffer = large_empty(chunk, (vocab // PADDING + 1) * PADDING, hidden.dtype, device)
+    buffer = logits_buffer(chunk, vocab, hidden.dtype, device)
     losses = shares.new_empty(positions)
     grad_hidden = shares.new_empty(positions if for_hidden else 0, width)
     grad_weight = large_empty(vocab if for_weight else 0, width, shares.dtype, device)
@@ -144,7 +166,7 @@ def _loss_and_gradients(
         for start in range(0, positions, chunk):
             rows = slice(start, start + chunk)
             inputs = hidden[rows]
-            logits = buffer[: len(inputs), :vocab]
+            logits = buffer[: len(inputs)]
             for ids in tiles:
                 torch.mm(inputs, weight[ids].T, out=logits[:, ids])
             whole = None if group is None else _across_shards(backend.logsumexp(logits), group)
@@ -170,6 +192,7 @@ def _(
     for_hidden: bool,
     for_weight: bool,
     group_name: str,
+    max_chunk: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     rows = hidden.shape[0] if for_hidden else 0, weight.shape[0] if for_weight else 0
     return shares.new_empty(()), *(shares.new_empty(n, hidden.shape[1]) for n in rows)  # type: ignore[return-value]

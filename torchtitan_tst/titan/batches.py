@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 from torch import Tensor
@@ -14,7 +15,7 @@ from torchtitan_tst.titan import record
 from torchtitan_tst.titan.rows import Rows
 from torchtitan_tst.titan.run import Run
 
-Batch = tuple[dict[str, Tensor], Tensor]
+Batch = tuple[dict[str, Any], Tensor]
 
 
 def to_batch(rows: Tensor, bag_size: int, sides: Sides, separator: int | None) -> Batch:
@@ -27,39 +28,62 @@ def to_batch(rows: Tensor, bag_size: int, sides: Sides, separator: int | None) -
 
 
 class Batches(BaseDataLoader):
+    """Hands out a step's microbatches, and calls the hooks that belong between two steps."""
+
     def __init__(self, run: Run, rows: Rows) -> None:
         self.run, self.rows = run, rows
         self.step = run.start.step  # the last whose batches were handed out
         self.at_start: list[Callable[[], None]] = []
         self.at_switch: list[Callable[[], None]] = []
-        self.at_batch: list[Callable[[Tensor], None]] = []
+        self.wait_for_staging: Callable[[], None] = lambda: None
+        # If set, it gets the ids of each step's microbatches before the step ahead of that one runs.
+        self.plan_ahead: Callable[[list[Tensor]], None] | None = None
+        self._rows_state: dict[str, Any] | None = None  # as of `step`, once the rows have been read past it
 
     def __iter__(self) -> Iterator[Batch]:
-        run, schedule, rows = self.run, self.run.schedule, iter(self.rows)
+        run, rows = self.run, iter(self.rows)
         for callback in self.at_start:
             callback()
         run.started_at = time.perf_counter()
+        ahead = None
         while True:
             # The trainer asks for a step's batches only once the step before is over, and saved.
-            if self.step == schedule.switch_step > 0:
+            if self.step == run.schedule.switch_step > 0:
+                self.wait_for_staging()
                 for callback in self.at_switch:
                     callback()
             self.step += 1
-            for _ in range(run.microbatches):
-                if (batch := next(rows, None)) is None:
-                    return
-                if isinstance(batch, Tensor):
-                    batch = to_batch(batch, schedule.bag_size_at(self.step), schedule.sides, run.separator)
-                elif run.dims.pp_enabled and (batch[1] == IGNORE_INDEX).any():
-                    raise UsageError("A pipeline cannot scale gradients for masked labels. Use FSDP or TP.")
-                for listener in self.at_batch:
-                    listener(batch[0].get("bags", batch[0]["input"]))
-                yield batch
+            batches = self._read(rows, self.step) if ahead is None else ahead
+            ahead = self._rows_state = None
+            if not batches:
+                return
+            if self.plan_ahead and self.step < run.config.training.steps:
+                self._rows_state = self.rows.state_dict()
+                ahead = self._read(rows, self.step + 1)
+            yield from batches
+
+    def _read(self, rows: Iterator[Any], step: int) -> list[Batch]:
+        """A step's microbatches, or none if the data ends before the step does."""
+        run, batches = self.run, []
+        for number, batch in enumerate(islice(rows, run.microbatches)):
+            if isinstance(batch, Tensor):
+                batch = to_batch(batch, run.schedule.bag_size_at(step), run.schedule.sides, run.separator)
+            elif run.dims.pp_enabled and (batch[1] == IGNORE_INDEX).any():
+                raise UsageError("A pipeline cannot scale gradients for masked labels. Use FSDP or TP.")
+            # A pipeline cuts its inputs into microbatches of its own.
+            inputs = batch[0] if run.dims.pp_enabled else {**batch[0], "microbatch": number}
+            batches.append((inputs, batch[1]))
+        if len(batches) < run.microbatches:
+            return []
+        if self.plan_ahead:
+            self.plan_ahead([inputs.get("bags", inputs["input"]) for inputs, _ in batches])
+        return batches
 
     def state_dict(self) -> dict[str, Any]:
         if self.run.started_at is None:
             return {}  # asked what to load. All was read up front, and a stock checkpoint has none of it.
-        return {**self.rows.state_dict(), record.KEY: self.run.after(self.step).to_json()}
+        rows = self._rows_state or self.rows.state_dict()
+        return {**rows, record.KEY: self.run.after(self.step).to_json()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         pass

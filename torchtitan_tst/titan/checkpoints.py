@@ -11,6 +11,7 @@ from torch.distributed.checkpoint import CheckpointException
 from torchtitan.components.checkpoint import AsyncMode, CheckpointManager
 from torchtitan.tools.logging import logger
 
+from torchtitan_tst.collectives import barrier
 from torchtitan_tst.files import write_whole
 from torchtitan_tst.titan.config import Config
 from torchtitan_tst.titan.resume import checkpoint_folder, saved_steps
@@ -74,7 +75,8 @@ class Rollback:
         checkpoint = config.checkpoint
         self.folder, self.step = checkpoint_folder(config), checkpoint.load_step
         self.marker = self.folder / ROLLED_BACK / "last-config.sha256"
-        self.digest = hashlib.sha256(json.dumps(config.to_dict(), default=str).encode()).hexdigest()
+        settings = {section: values for section, values in config.to_dict().items() if section != "speed"}
+        self.digest = hashlib.sha256(json.dumps(settings, default=str).encode()).hexdigest()
         self.due = self.step != -1 and checkpoint.enable and not checkpoint.load_only
         if self.due and self.marker.is_file() and self.marker.read_text() == self.digest:
             logger.info(
@@ -93,4 +95,4 @@ class Rollback:
                     logger.info(f"Moving {path} to {aside}.")
                     path.rename(aside / path.name)
             write_whole(self.marker, self.digest.encode())
-        dist.barrier()
+        barrier()

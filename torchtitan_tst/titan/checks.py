@@ -100,6 +100,8 @@ def check_settings(config: Config) -> None:
             name not in CONVERTERS,
             f"model.converters names {name!r}. Choose from {', '.join(CONVERTERS)}.",
         )
+    chunk = config.speed.head_chunk
+    refuse(chunk is not None and chunk < 1, f"speed.head_chunk = {chunk} must be 1 or more.")
     refuse(config.fault_tolerance.enable, "fault_tolerance.enable is not supported. Turn it off.")
     refuse(
         config.optimizer.early_step_in_backward,
@@ -157,6 +159,10 @@ def check_layout(config: Config, spec: TrainSpec, args: Any, dims: ParallelDims)
         is_ddp(dims) and dims.dp_replicate != dims.world_size,
         "parallelism.data_parallel_replicate_degree combines with tensor or pipeline parallelism only when "
         "data_parallel_shard_degree is 2 or more.",
+    )
+    refuse(
+        config.speed.reduce_once and (dims.pp_enabled or is_ddp(dims)),
+        "speed.reduce_once is for FSDP without a pipeline. Turn it off.",
     )
     if dims.ep_enabled:
         moe = getattr(args, "moe_args", None) if getattr(args, "moe_enabled", True) else None

@@ -22,7 +22,8 @@ from torchtitan.models.moe import kernels as moe_kernels
 from torchtitan.models.moe import utils as moe_utils
 from torchtitan.tools import utils
 
-from torchtitan_tst.errors import UsageError
+from torchtitan_tst import gpus
+from torchtitan_tst.errors import UsageError, exit_with
 
 ACTIVE = torch._utils._get_available_device_type() in (None, "mps")
 
@@ -45,8 +46,14 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
+def _refuse_unusable_gpus(device: torch.device) -> None:
+    """Choosing its device is the first thing that either trainer does, before it meets the other ranks."""
+    if reason := gpus.why_unusable():
+        exit_with(UsageError(reason))
+
+
 _DEVICE_MODULE = SimpleNamespace(
-    set_device=_nothing,
+    set_device=_refuse_unusable_gpus,
     synchronize=_nothing,
     empty_cache=_nothing,
     reset_peak_memory_stats=_nothing,

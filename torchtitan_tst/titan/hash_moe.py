@@ -68,7 +68,7 @@ def convert(model: Any, args: HashMoEArgs) -> None:
     for layer in layers:
         model.layers[str(layer)] = HashBlock(layer, args)
 
-    def route(ids: Tensor) -> dict[int, Any]:
+    def route(ids: Tensor, microbatch: int | None) -> dict[int, Any]:
         chosen = expert_of(ids[..., -1].flatten(), args.moe_args.num_experts)  # a bag goes by its last token
         return dict.fromkeys(layers, lambda: chosen)
 

@@ -22,7 +22,8 @@ class BagLoss:
         targets = labels if labels.ndim == 3 else labels[..., None]
         slots = targets.shape[-1]
         weights = self.slot_weights if slots > 1 else None
-        loss = bag_cross_entropy(*factors, targets, weights, "sum", vocab_group=self.vocab_group)
+        chunk = self.run.config.speed.head_chunk
+        loss = bag_cross_entropy(*factors, targets, weights, "sum", vocab_group=self.vocab_group, chunk=chunk)
         if self.dims.pp_enabled:
             # A pipeline runs backward on this sum, and TorchTitan divides only the loss that it reports.
             return with_gradient_times(loss, 1 / (self.run.positions_per_step * slots))

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 from torchtitan.config import TORCH_DTYPE_MAP
 
-from torchtitan_tst.superposition.loss import GPU_CHUNK
+from torchtitan_tst.superposition.loss import default_chunk
 from torchtitan_tst.titan.experts import moe_layers
 from torchtitan_tst.titan.run import Run
 from torchtitan_tst.titan.sizes import Sizes
@@ -30,7 +30,8 @@ def estimate(run: Run, whole: Any, sizes: Sizes) -> dict[str, float]:
         * positions
         * _kept_per_position(config, whole, args.dim)
         / (dims.tp * dims.pp),
-        "fused head": 4 * head + compute * min(positions, GPU_CHUNK) * args.vocab_size / dims.tp,
+        "fused head": 4 * head
+        + compute * min(positions, default_chunk(args.dim, on_gpu=True)) * args.vocab_size / dims.tp,
     }
     if sizes.tables:
         state = table_bytes(run, sizes)

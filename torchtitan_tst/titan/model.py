@@ -34,12 +34,13 @@ def _mixed(mixin: type, base: type) -> type:
 class ByToken:
     """Hands some blocks an argument that is made from the token ids, such as their table's rows."""
 
-    make: Callable[[Tensor], Mapping[int, Callable[[], Any]]]
+    make: Callable[[Tensor, int | None], Mapping[int, Callable[[], Any]]]
     layers: list[int]
-    pending: dict[int, Callable[[], Any]] = field(default_factory=dict)
+    pending: dict[int, Any] = field(default_factory=dict)
 
-    def start(self, ids: Tensor) -> None:
-        self.pending = dict(self.make(ids if ids.ndim == 3 else ids[..., None]))
+    def start(self, ids: Tensor, microbatch: int | None) -> None:
+        """Prepare the arguments of one forward pass."""
+        self.pending = dict(self.make(ids if ids.ndim == 3 else ids[..., None], microbatch))
 
     def hook_into(self, blocks: nn.ModuleDict) -> None:
         """Call it last, so that the hooks lie outside recomputation and compilation."""
@@ -59,12 +60,22 @@ class BagModel(nn.Module):
     separator: int | None = None
     by_token: ByToken | None = None
 
-    def forward(self, tokens: Tensor, *args: Any, bags: Tensor | None = None, **kwargs: Any) -> Any:
-        """`tokens: (batch, positions)` stand in for `bags: (batch, positions, bag)`, if there are any."""
+    def forward(
+        self,
+        tokens: Tensor,
+        *args: Any,
+        bags: Tensor | None = None,
+        microbatch: int | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """`tokens: (batch, positions)` stand in for `bags: (batch, positions, bag)`, if there are any.
+
+        `microbatch` is the number of this one in its step. Validation and pipelines give none.
+        """
         if bags is not None and self.tok_embeddings is not None:
             tokens = local_bags(bags, tokens, kwargs.get("positions"))
         if self.by_token:
-            self.by_token.start(tokens)
+            self.by_token.start(tokens, microbatch)
         return super().forward(tokens, *args, **kwargs)
 
     def init_weights(self, buffer_device: torch.device | None = None) -> None:

@@ -7,11 +7,11 @@ from importlib import import_module
 from torchtitan.components.optimizer import build_optimizers_with_moe_load_balancing
 from torchtitan.protocols import train_spec as registry
 
-from torchtitan_tst.errors import UsageError
-from torchtitan_tst.titan import cpu, sections
+from torchtitan_tst.errors import UsageError, exit_with
+from torchtitan_tst.titan import cpu, sections, staging
 from torchtitan_tst.titan.config import Config
 from torchtitan_tst.titan.flavors import FLAVORS
-from torchtitan_tst.titan.spec import ExtendedSpec, exit_with, extend
+from torchtitan_tst.titan.spec import ExtendedSpec, extend
 
 FAMILIES = ("llama3", "qwen3", "llama4", "deepseek_v3", "gpt_oss")
 
@@ -20,6 +20,7 @@ _look_up = registry.get_train_spec
 
 def install() -> None:
     cpu.install()
+    staging.install()
     for name in FAMILIES:
         if name not in registry._extra_train_specs:
             stock = _look_up(name)

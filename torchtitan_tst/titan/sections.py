@@ -94,9 +94,21 @@ class Evaluation:
 
 
 @dataclass
+class Speed:
+    """Settings that change how fast a run goes, and not what it computes. `tst tune` chooses them."""
+
+    head_chunk: int | None = None
+    """Positions whose logits the fused head holds at once. Unset: chosen from the model's width."""
+
+    reduce_once: bool = False
+    """Under FSDP, reduce gradients once a step and not once a microbatch. It costs 4 bytes a parameter."""
+
+
+@dataclass
 class JobConfig:
     model: Shape = field(default_factory=Shape)
     superposition: Superposition = field(default_factory=Superposition)
     stem: Stem = field(default_factory=Stem)
     data: Data = field(default_factory=Data)
     evaluation: Evaluation = field(default_factory=Evaluation)
+    speed: Speed = field(default_factory=Speed)

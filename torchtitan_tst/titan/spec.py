@@ -1,13 +1,9 @@
 """Extend a train spec. All that affects the maths lives here, so either entry point trains the same run."""
 
-import os
-import signal
-import sys
-import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial, wraps
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,8 +16,21 @@ from torchtitan.protocols.train_spec import TrainSpec
 from torchtitan.tools import utils
 from torchtitan.tools.logging import logger
 
-from torchtitan_tst.errors import UsageError
-from torchtitan_tst.titan import cpu, hash_moe, hugging_face, model, sizes, stem, stem_checks, stem_optimizer
+from torchtitan_tst.collectives import barrier
+from torchtitan_tst.errors import UsageError, exit_with
+from torchtitan_tst.titan import (
+    cpu,
+    hash_moe,
+    hugging_face,
+    model,
+    projections,
+    rope,
+    sizes,
+    stem,
+    stem_checks,
+    stem_optimizer,
+)
+from torchtitan_tst.titan.accumulation import reduce_once
 from torchtitan_tst.titan.architecture import is_tied
 from torchtitan_tst.titan.batches import Batches
 from torchtitan_tst.titan.checks import check_weights
@@ -58,7 +67,7 @@ def extend(train_spec: TrainSpec) -> TrainSpec:
         build_loss_fn=builder.loss,
         parallelize_fn=builder.parallelize,
         pipelining_fn=builder.pipeline if train_spec.pipelining_fn else None,
-        build_optimizers_fn=builder.optimizers,
+        build_optimizers_fn=_reporting(builder.optimizers),
         build_validator_fn=builder.validator,
         state_dict_adapter=builder.adapter if train_spec.state_dict_adapter else None,
     )
@@ -130,13 +139,13 @@ class Builder:
 
     def metrics(self, job_config: Config, *args: Any) -> Any:
         # The first step that writes: every rank must have accepted the config, and read the checkpoint.
-        dist.barrier()
+        barrier()
         if dist.get_rank() == 0 and job_config.checkpoint.enable and not job_config.checkpoint.load_only:
             remove_unfinished_saves(checkpoint_folder(job_config))
         if writes_metrics(self.run):
             describe_run(self.run, self.sizes)
             keep_wandb_run(self.run)
-        dist.barrier()
+        barrier()
         stock = (self.stock.build_metrics_processor_fn or build_metrics_processor)(job_config, *args)
         self.processor = model.mix_in(stock, Metrics)
         self.processor.attach(self.run)
@@ -146,9 +155,14 @@ class Builder:
         return BagLoss(self.run, parallel_dims, self.device)
 
     def parallelize(self, part: nn.Module, parallel_dims: ParallelDims, job_config: Config) -> nn.Module:
+        if job_config.compile.enable:
+            rope.install()
+            projections.install()
         with model.missing_projections_allowed():
             part = self.stock.parallelize_fn(part, parallel_dims, job_config)
         model.adapt_to_layout(part)
+        if job_config.speed.reduce_once and parallel_dims.fsdp_enabled:
+            reduce_once(part, self.run)
         cpu.adapt_model(part, parallel_dims)
         if parallel_dims.tp_enabled:
             sum_partial_gradients(part, parallel_dims)
@@ -171,9 +185,9 @@ class Builder:
             self.processor.sources.append(ExpertLoad(parts, optimizers, parallel_dims))
         if run.start.stem:
             tables = parts[0].stem_tables.allocate(run, self.device)
-            stem_optimizer.attach(optimizers, parts[0].stem_tables, run)
-            self.batches.at_batch.append(tables.expect)
-            self.processor.sources.append(lambda: {"table_grad_norm": tables.last_norm.item()})
+            self.processor.sources.append(stem_optimizer.attach(optimizers, parts[0].stem_tables, run))
+            self.batches.plan_ahead = partial(stem.plan_step, tables)
+            self.batches.at_switch.insert(0, tables.store.apply_updates)
         return optimizers
 
     def _refuse_random_weights(self) -> None:
@@ -223,11 +237,3 @@ def _reporting(build: Callable[..., Any]) -> Callable[..., Any]:
             exit_with(error)
 
     return wrapper
-
-
-def exit_with(error: UsageError) -> NoReturn:
-    """Print one message for each host. The launcher ends the other ranks while they wait their turn."""
-    if os.environ.get("LOCAL_RANK", "0") != "0":
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        time.sleep(10)
-    sys.exit(f"error: {error}")

@@ -1,5 +1,6 @@
 """Give a TorchTitan model STEM layers. The tables stay outside FSDP, as neither parameters nor buffers."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torchtitan.models.utils import trunc_normal_
 from torchtitan.tools import utils
 
+from torchtitan_tst.collectives import group_like
+from torchtitan_tst.launcher import cores_per_rank
 from torchtitan_tst.stem.exchange import Layout
 from torchtitan_tst.stem.feed_forward import StemFeedForward
 from torchtitan_tst.stem.store import Store
@@ -17,6 +20,8 @@ from torchtitan_tst.stem.tables import Tables
 from torchtitan_tst.titan.checks import is_ddp
 from torchtitan_tst.titan.model import ByToken, mix_in
 from torchtitan_tst.titan.run import Run
+
+EXCHANGE_LEAD = 2  # blocks
 
 
 class FeedForward(StemFeedForward):
@@ -41,6 +46,23 @@ class _Block(nn.Module):
         return x + self.feed_forward(self.ffn_norm(x), lookup=by_token)
 
 
+class _RowsByToken(ByToken):
+    """Starts each table's exchange shortly before its block, so that no one collective queues behind them all."""
+
+    def hook_into(self, blocks: nn.ModuleDict) -> None:
+        for layer in self.layers:
+            early = blocks[str(max(layer - EXCHANGE_LEAD, 0))]
+            early.register_forward_pre_hook(lambda *args, layer=layer: self.pending[layer].start())
+        super().hook_into(blocks)
+
+
+def plan_step(tables: Tables, microbatches: list[Tensor]) -> None:
+    """Announce a step's ids, and have it planned in the background."""
+    for ids in microbatches:
+        tables.expect(ids)
+    tables.plan()
+
+
 def convert(model: Any, run: Run) -> None:
     assert run.start.stem is not None
     for layer in run.start.stem["layers"]:
@@ -48,7 +70,7 @@ def convert(model: Any, run: Run) -> None:
         dense = block.feed_forward
         block.feed_forward = FeedForward(dense.w1, dense.w2, dense.w3, run.start.stem["mode"])
     model.stem_tables = TableModule(run.start.stem["layers"], run.model_args.vocab_size, dense.w2.in_features)
-    model.by_token = ByToken(model.stem_tables, run.start.stem["layers"])
+    model.by_token = _RowsByToken(model.stem_tables, run.start.stem["layers"])
 
 
 class TableModule(nn.Module):
@@ -73,8 +95,11 @@ class TableModule(nn.Module):
             ranks = torch.arange(dims.world_size).view(dims.dp_replicate, -1, dims.tp).transpose(1, 2)
             self.mesh = DeviceMesh(utils.device_type, ranks, mesh_dim_names=("replicas", "tensor", "shards"))
             groups = {name: self.mesh.get_group(name) for name in ("replicas", "tensor", "shards")}
-            layout = Layout(**{name: group for name, group in groups.items() if group.size() > 1})
+            # The mesh may hand out the group that FSDP uses, and the two would then wait for each other.
+            layout = Layout(**{name: group_like(group) for name, group in groups.items() if group.size() > 1})
         columns, host = layout.columns(self.width), section.placement == "host"
+        if host and torch.get_num_threads() == 1:  # torchrun's default, on which the update takes seconds
+            torch.set_num_threads(cores_per_rank(int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
         betas = (config.optimizer.beta1, config.optimizer.beta2)
         home = torch.device("cpu") if host else device
         store = Store.zeros(self.layer_ids, self.vocab, len(columns), home, betas, config.optimizer.eps)
@@ -99,10 +124,12 @@ class TableModule(nn.Module):
         )
         return DTensor(columns, like._spec, requires_grad=False)
 
-    def forward(self, ids: Tensor) -> Any:
-        return self.tables.fetch(ids)
+    def forward(self, ids: Tensor, microbatch: int | None) -> Any:
+        return self.tables.fetch(ids, microbatch)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        if hasattr(self, "tables"):  # a model that is only being planned has none
+            self.tables.store.apply_updates()
         if not self.await_dense_weights:
             destination.update({f"{prefix}{layer}": getattr(self, str(layer)) for layer in self.layer_ids})
 

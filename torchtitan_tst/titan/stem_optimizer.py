@@ -1,6 +1,7 @@
 """Step the tables with TorchTitan's optimizers, and save their state with theirs."""
 
 import io
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -48,16 +49,20 @@ def _table_state(module: TableModule) -> dict[str, Any]:
     return {**moments, CLOCKS: packed.getvalue()}
 
 
-def attach(optimizers: OptimizersContainer, module: TableModule, run: Run) -> None:
+def attach(optimizers: OptimizersContainer, module: TableModule, run: Run) -> Callable[[], dict[str, float]]:
+    """Have each optimizer step update the tables too. Returns the source of their metrics."""
     mix_in(optimizers, _WithTables).table_module = module
     config, tables = run.config, module.tables
     steps_left = config.training.steps - run.start.step
+    norm = torch.zeros(())
 
     def step(*args: Any) -> None:
-        nonlocal steps_left
+        nonlocal steps_left, norm
         backbone, section = next(iter(optimizers)).param_groups[0], config.stem
         decay = backbone["weight_decay"] if section.weight_decay is None else section.weight_decay
         tables.step(backbone["lr"] * section.lr_scale, decay, config.training.max_norm)
+        # TorchTitan waits for the device before it logs, so this copy needs no wait of its own.
+        norm = tables.last_norm.to("cpu", non_blocking=True)
         steps_left -= 1
         if not steps_left and config.checkpoint.last_save_model_only:
             tables.store.settle()
@@ -66,6 +71,7 @@ def attach(optimizers: OptimizersContainer, module: TableModule, run: Run) -> No
     if run.origin and not run.restores("optimizer") and f"optimizer.{CLOCKS}" in run.origin.saved:
         saved = run.origin.saved
         module.after_load = lambda: _settle_and_forget(module, saved)
+    return lambda: {"table_grad_norm": norm.item()}
 
 
 def _settle_and_forget(module: TableModule, saved: SavedState) -> None:

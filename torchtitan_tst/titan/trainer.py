@@ -1,32 +1,31 @@
-"""What a train spec cannot carry: stopping on request or before a bad update, and the checkpoint guarantees."""
+"""What a train spec cannot carry: stopping on request or at a bad gradient, and the checkpoint guarantees."""
 
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.checkpoint import CheckpointException
-from torch.distributed.tensor import DTensor
 from torchtitan import train
+from torchtitan.distributed import utils as dist_utils
 from torchtitan.tools.logging import init_logger, logger
 
-from torchtitan_tst.errors import UsageError
+from torchtitan_tst.errors import UsageError, exit_with
 from torchtitan_tst.stop import FILE, StopRequest, stop_file_exists
 from torchtitan_tst.titan import checks
 from torchtitan_tst.titan.checkpoints import Checkpointer, Rollback
 from torchtitan_tst.titan.config import Config, load_config
-from torchtitan_tst.titan.experts import before_other_hooks
 from torchtitan_tst.titan.model import mix_in
 from torchtitan_tst.titan.registry import extended_spec
-from torchtitan_tst.titan.spec import exit_with
 
 
 class Trainer(train.Trainer):
     checkpointer: Checkpointer
+    grad_norm: Tensor
 
     def __init__(self, config: Config, stop: StopRequest) -> None:
         builder, rollback = extended_spec(config).builder, Rollback(config)
@@ -37,7 +36,7 @@ class Trainer(train.Trainer):
         self.losses = torch.zeros((), device=self.device)
         mix_in(self.checkpointer, Checkpointer).switch_step = self.run.schedule.switch_step
         rollback.set_later_checkpoints_aside()
-        before_other_hooks(self.optimizers, self._agree_before_update)
+        self.optimizers.register_step_post_hook(lambda *args: self._check_step())
         if not config.checkpoint.enable:
             logger.warning("checkpoint.enable is false: this run will save nothing, even when it is stopped.")
 
@@ -48,7 +47,8 @@ class Trainer(train.Trainer):
 
     def train_step(self, data_iterator: Iterator[Any]) -> None:
         self.losses.zero_()
-        super().train_step(data_iterator)
+        with self._keeping_the_clipping_norm():
+            super().train_step(data_iterator)
         if not self.job_config.validation.enable:
             return
         if self.validator.should_validate(self.step):  # before the save, so that a restart cannot lose it
@@ -61,18 +61,35 @@ class Trainer(train.Trainer):
             self._agree(torch.zeros((), device=self.device))
         return super().should_continue_training() and not self.checkpointer.stopping
 
-    def _agree_before_update(self) -> None:
-        grads = [p.grad for part in self.model_parts for p in part.parameters() if p.grad is not None]
-        local = [grad.to_local() if isinstance(grad, DTensor) else grad for grad in grads]
-        health = self.losses + torch.nn.utils.get_total_norm(local).to(self.device)
+    def _check_step(self) -> None:
+        """This is the step's one wait for the device, so it comes after the update has been launched.
+
+        An update from a bad gradient is never saved: the error ends the run first.
+        """
+        health = self.losses + self.grad_norm.to(self.device)
         if self.run.start.stem:
-            health += self.model_parts[0].stem_tables.tables.grad_norm()
+            health += self.model_parts[0].stem_tables.tables.last_norm
         if not self._agree(health):
             raise UsageError(
-                f"The loss or a gradient is not finite at step {self.step}, so the run stopped before the update. "
+                f"The loss or a gradient is not finite at step {self.step}, so the run stopped without saving it. "
                 "Its checkpoints are intact. Resume with a lower optimizer.lr, or roll back with "
                 "checkpoint.load_step and data.skip_steps."
             )
+
+    @contextmanager
+    def _keeping_the_clipping_norm(self) -> Iterator[None]:
+        """TorchTitan keeps the gradient's norm in a local variable, and computing it again would cost a pass."""
+        clip = dist_utils.clip_grad_norm_
+
+        def clip_and_keep(*args: Any, **kwargs: Any) -> Tensor:
+            self.grad_norm = clip(*args, **kwargs)
+            return self.grad_norm
+
+        dist_utils.clip_grad_norm_ = clip_and_keep
+        try:
+            yield
+        finally:
+            dist_utils.clip_grad_norm_ = clip
 
     def _agree(self, health: Tensor) -> bool:
         """One collective tells all ranks whether any was asked to stop. Returns whether all are healthy."""

@@ -1,0 +1,98 @@
+"""Make one matrix product of the projections that share an input: Q, K and V, or gate and up.
+
+This is a pass over a compiled block's graph. So the weights keep their names and shards, no `forward` is copied,
+and projections that are not plain linear layers, such as float8 ones, are left alone.
+"""
+
+from collections import defaultdict
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._subclasses import FakeTensor
+
+VIEWS = ("view", "reshape", "flatten", "unflatten", "transpose")
+
+
+def saves_bytes(positions: int, width: int, outputs: list[int], copied: int) -> bool:
+    """Whether joining projections from `width` to each of `outputs` moves fewer bytes, forward and backward.
+
+    Each projection beyond the first reads the input twice more, and writes a gradient of it that is read again to
+    be summed. Against that, the weights are copied into one matrix for each pass, and `copied` features of each
+    position are copied out of the joint result, and their gradients back in.
+    """
+    return (len(outputs) - 1) * positions * width > width * sum(outputs) + positions * copied
+
+
+class JoinProjections(CustomGraphPass):
+    """Runs on Dynamo's graph, before autograd, so that the backward pass has joint products too."""
+
+    def __call__(self, graph: fx.Graph) -> None:
+        by_input = defaultdict(list)
+        for node in graph.find_nodes(op="call_function", target=F.linear):
+            if _is_plain(node):
+                by_input[node.args[0]].append(node)
+        for x, linears in by_input.items():
+            outputs = [_value(node).shape[-1] for node in linears]
+            copied = sum(size for size, node in zip(outputs, linears, strict=True) if _needs_a_copy(node))
+            if saves_bytes(_value(x).shape[:-1].numel(), _value(x).shape[-1], outputs, copied):
+                _join(graph, linears, outputs)
+
+    def uuid(self) -> bytes:
+        """Part of the key of the compiler's caches."""
+        return get_hash_for_files((__file__,))
+
+
+def install() -> None:
+    """A pass that the user has set stays in charge."""
+    if torch._inductor.config.pre_grad_custom_pass is None:
+        torch._inductor.config.pre_grad_custom_pass = JoinProjections()
+
+
+def _value(node: fx.node.Argument) -> Tensor:
+    assert isinstance(node, fx.Node)
+    return node.meta["example_value"]
+
+
+def _is_plain(linear: fx.Node) -> bool:
+    """Without a bias, on ordinary tensors of fixed sizes, and with a weight that is an input of the graph."""
+    if (
+        linear.kwargs
+        or linear.args[2:] not in ((), (None,))
+        or linear.all_input_nodes[-1].op != "placeholder"
+    ):
+        return False
+    values = [node.meta.get("example_value") for node in (linear, *linear.all_input_nodes)]
+    return all(type(v) is FakeTensor and all(type(size) is int for size in v.shape) for v in values)
+
+
+def _needs_a_copy(node: fx.Node) -> bool:
+    """Whether this result goes, as it is, into a kernel that Inductor does not write, such as attention.
+
+    Given a view, that kernel would keep the whole joint result alive for its backward pass.
+    """
+    for user in node.users:
+        if user.op == "call_method" and user.target in VIEWS:
+            if _needs_a_copy(user):
+                return True
+        elif user.target is F.scaled_dot_product_attention or isinstance(
+            user.target, torch._ops.OperatorBase
+        ):
+            return True
+    return False
+
+
+def _join(graph: fx.Graph, linears: list[fx.Node], outputs: list[int]) -> None:
+    with graph.inserting_before(linears[0]):
+        weight = graph.call_function(torch.cat, ([node.args[1] for node in linears],))
+        joint = graph.call_function(F.linear, (linears[0].args[0], weight))
+        parts = graph.call_method("split", (joint, outputs, -1))
+        results = [graph.call_method("__getitem__", (parts, index)) for index in range(len(linears))]
+        results = [
+            graph.call_method("contiguous", (result,)) if _needs_a_copy(node) else result
+            for node, result in zip(linears, results, strict=True)
+        ]
+    for node, result in zip(linears, results, strict=True):
+        node.replace_all_uses_with(result)
+        graph.erase_node(node)
