@@ -59,11 +59,17 @@ def serve(pipe: Connection, flags: list[str], ours: bool) -> None:
         subject = train.Trainer(stock)
     metrics, batches, logged = subject.metrics_processor, subject.batch_generator(subject.dataloader), []
     metrics.should_log, metrics.log = lambda step: True, lambda step, loss, *rest, **more: logged.append(loss)
-    while pipe.recv():
+
+    def take_step() -> float:
         subject.step += 1
         metrics.data_loading_times.clear()
+        return seconds(lambda: subject.train_step(batches))
+
+    while pipe.recv():
         try:
-            time = seconds(lambda: subject.train_step(batches))
+            if GPU and subject.step:
+                take_step()  # refills the allocator's cache, so that the timed step calls no cudaMalloc
+            time = take_step()
         except torch.OutOfMemoryError:
             return pipe.send(None)
         pipe.send(Step(logged[-1], time, sum(metrics.data_loading_times), peak_bytes()))

@@ -1,6 +1,7 @@
 """Small device choices that the fused head and the tables share."""
 
 import os
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-MAX_SPARE_BYTES = 2**30
-SPARE_BLOCKS: dict[int, np.ndarray] = {}  # the last two that were freed, by size
+MIN_SPARE_BYTES, MAX_SPARE_BYTES = 2**20, 2**30  # of one buffer
+SPARE_BLOCKS: dict[int, np.ndarray] = {}  # freed buffers, oldest first, up to twice the largest size in all
+_SPARE_LOCK = threading.RLock()
 
 
 def uses_triton(tensor: Tensor) -> bool:
@@ -39,23 +41,28 @@ def to_device(values: np.ndarray, device: torch.device) -> Tensor:
 
 
 def large_empty(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`torch.empty` for big buffers that are made at every step.
+    """`torch.empty` for big buffers that are made at every step, at about the same size.
 
-    PyTorch caches no memory on a CPU, and touching fresh pages would cost the head a tenth of its time.
+    PyTorch caches no memory on a CPU. Touching fresh pages would cost the head a tenth of its time, and a table's
+    update half of it.
     """
     size = rows * columns * dtype.itemsize
-    if device.type != "cpu" or not size:
+    if device.type != "cpu" or not MIN_SPARE_BYTES <= size <= MAX_SPARE_BYTES:
         return torch.empty(rows, columns, dtype=dtype, device=device)
-    # NumPy asks Linux for huge pages, which PyTorch does not.
-    block = SPARE_BLOCKS.pop(size, None)
-    view = (block := np.empty(size, np.uint8) if block is None else block)[:]
-    if size <= MAX_SPARE_BYTES:
-        weakref.finalize(view, _keep, block)
+    with _SPARE_LOCK:
+        key = next((key for key, spare in list(SPARE_BLOCKS.items()) if size <= spare.size <= 1.5 * size), 0)
+        block = SPARE_BLOCKS.pop(key, None)
+    if block is None:
+        # With room for the next step's, which costs nothing until it is touched. NumPy asks Linux for huge pages.
+        block = np.empty(size + size // 8, np.uint8)
+    view = block[:size]
+    weakref.finalize(view, _keep, block)
     storage = torch.from_numpy(view).untyped_storage()
     return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, (rows, columns), (columns, 1))
 
 
 def _keep(block: np.ndarray) -> None:
-    SPARE_BLOCKS[block.size] = block
-    for size in list(SPARE_BLOCKS)[:-2]:
-        SPARE_BLOCKS.pop(size, None)
+    with _SPARE_LOCK:
+        SPARE_BLOCKS[id(block)] = block
+        while sum(spare.size for spare in list(SPARE_BLOCKS.values())) > 2 * MAX_SPARE_BYTES:
+            del SPARE_BLOCKS[next(iter(SPARE_BLOCKS))]

@@ -63,29 +63,33 @@ def update(
         from torchtitan_tst.stem import kernels
 
         return kernels.update(table, ids, coefficients, rows, grad, divisor, how)
-    step = torch.tensor(float(how.step))
     for block, (mean, square) in _blocks(rows, 2):
         chosen, terms = ids[block], coefficients[block]
         torch.index_select(table.exp_avg, 0, chosen, out=mean).mul_(terms[:, FIRST_MOMENT, None])
         torch.index_select(table.exp_avg_sq, 0, chosen, out=square).mul_(terms[:, SECOND_MOMENT, None])
-        torch._fused_adamw_(
-            [rows[block]],
-            [grad[block]],
-            [mean],
-            [square],
-            [],
-            [step],
-            lr=how.lr,
-            beta1=how.betas[0],
-            beta2=how.betas[1],
-            weight_decay=how.weight_decay,
-            eps=how.eps,
-            amsgrad=False,
-            maximize=False,
-            grad_scale=divisor,
-        )
+        update_in_place(Table(rows[block], mean, square), grad[block], divisor, how)
         for stored, new in zip(table, (rows[block], mean, square), strict=True):
             stored.index_copy_(0, chosen, new)
+
+
+def update_in_place(table: Table, grad: Tensor, divisor: Tensor, how: Update) -> None:
+    """Plain AdamW on `grad / divisor`, for rows on a CPU that are all up to date. Overwrites `grad`."""
+    torch._fused_adamw_(
+        [table.weight],
+        [grad],
+        [table.exp_avg],
+        [table.exp_avg_sq],
+        [],
+        [torch.tensor(float(how.step))],
+        lr=how.lr,
+        beta1=how.betas[0],
+        beta2=how.betas[1],
+        weight_decay=how.weight_decay,
+        eps=how.eps,
+        amsgrad=False,
+        maximize=False,
+        grad_scale=divisor,
+    )
 
 
 def _blocks(rows: Tensor, buffers: int) -> Iterator[tuple[slice, Tensor]]:

@@ -13,6 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchtitan_tst.devices import large_empty
 from torchtitan_tst.stem.groups import Groups, sum_groups
 
 
@@ -71,7 +72,8 @@ class Route:
         """Start sending rows. The result waits for this rank's, `(distinct ids, used width)`."""
         if self.group is None and self.received == len(served):  # every row, in order
             return lambda: served.to(dtype).detach()
-        outgoing = served.index_select(0, self.places).to(dtype)
+        chosen = large_empty(len(self.places), self.held, served.dtype, served.device)
+        outgoing = torch.index_select(served, 0, self.places, out=chosen).to(dtype)
         if self.group is None:
             return lambda: outgoing
         ranks = len(self.counts)

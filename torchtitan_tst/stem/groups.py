@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchtitan_tst.devices import uses_triton
+from torchtitan_tst.devices import large_empty, uses_triton
+
+BLOCK = 1 << 19  # elements of the result that a CPU sums together
 
 
 class Groups(NamedTuple):
@@ -31,8 +33,15 @@ def sum_groups(values: Tensor, members: Tensor, starts: Tensor, scale: float, dt
 
         return kernels.sum_groups(values.contiguous(), members, starts, scale, dtype)
     values = values.to(torch.promote_types(values.dtype, torch.float32))
-    sums = F.embedding_bag(members, values, starts, mode="sum", include_last_offset=True)
-    return (sums if scale == 1 else sums.mul_(scale)).to(dtype)
+    out = large_empty(len(starts) - 1, values.shape[1], dtype, values.device)
+    # A block at a time: one large result of PyTorch's would spend most of its time in page faults.
+    size = max(1, BLOCK // max(1, values.shape[1]))
+    for first in range(0, len(out), size):
+        bounds = starts[first : first + size + 1]
+        chosen = members[int(bounds[0]) : int(bounds[-1])]
+        sums = F.embedding_bag(chosen, values, bounds - bounds[0], mode="sum", include_last_offset=True)
+        torch.mul(sums, scale, out=out[first : first + size])
+    return out
 
 
 @sum_groups.register_fake

@@ -18,6 +18,9 @@ from torchtitan_tst.devices import ready_to_upload
 from torchtitan_tst.stem.exchange import Layout, Transfers
 from torchtitan_tst.stem.groups import Groups
 
+# Past this share of a table's rows, a CPU updates all of them in place sooner than it picks those out.
+WHOLE_FROM = 0.4
+
 
 @dataclass(frozen=True)
 class MicrobatchPlan:
@@ -30,17 +33,22 @@ class MicrobatchPlan:
 
 @dataclass(frozen=True)
 class StepPlan:
-    """`touched` lists the ids of the step's rows: those that any rank reads in any microbatch."""
+    """`touched` lists the ids of the step's rows: those that any rank reads in any microbatch.
+
+    If `whole`, it lists every id in order, and the step works on the tables themselves and not on a copy.
+    """
 
     touched: np.ndarray
+    whole: bool
     microbatches: list[MicrobatchPlan]
 
 
 class Planner:
     """Plans steps for one rank. All ranks must plan the same steps in the same order."""
 
-    def __init__(self, layout: Layout, vocab: int, device: torch.device) -> None:
-        self.vocab, self.device = vocab, device
+    def __init__(self, layout: Layout, vocab: int, device: torch.device, *, on_cpu: bool) -> None:
+        """Rows are used on `device`. `on_cpu` says that the tables are kept in host memory."""
+        self.vocab, self.device, self.on_cpu = vocab, device, on_cpu
         self.shards, self.replicas = cpu_group_like(layout.shards), cpu_group_like(layout.replicas)
 
     def plan(self, microbatches: Sequence[Tensor], clocks: np.ndarray, *, training: bool) -> StepPlan:
@@ -50,15 +58,22 @@ class Planner:
         if training and self.replicas is not None:  # replicas sum their gradients, so they need the same rows
             dist.all_reduce(torch.from_numpy(anywhere), dist.ReduceOp.BOR, self.replicas)
 
-        # Rows go in the order of their first use, so that a microbatch waits only for those that it reads.
-        # Ties go by how long they have idled, since a CPU brings neighbouring rows up to date together.
         used = self._flags(anywhere)
         ids = np.flatnonzero(used.any(0))
-        first_use = used[:, ids].argmax(0)
-        order = np.lexsort((-clocks[ids], first_use))
-        touched, ends = ids[order], np.searchsorted(first_use[order], np.arange(len(microbatches) + 1))
+        # Once no row is idle, stay whole a little longer: each change back would have to catch every row up.
+        threshold = WHOLE_FROM * (0.9 if clocks.min() == clocks.max() else 1)
+        if whole := training and self.on_cpu and len(ids) > threshold * self.vocab:
+            touched, first_use = np.arange(self.vocab), np.zeros(self.vocab)
+        else:
+            # Rows go in the order of their first use, so that a microbatch waits only for those that it reads.
+            # Ties go by how long they have idled, since a CPU brings neighbouring rows up to date together.
+            first_use = used[:, ids].argmax(0)
+            order = np.lexsort((-clocks[ids], first_use))
+            touched, first_use = ids[order], first_use[order]
+        ends = np.searchsorted(first_use, np.arange(len(microbatches) + 1))
         return StepPlan(
             touched,
+            whole,
             [
                 self._microbatch(bits[:, number], touched, slice(*ends[number : number + 2]), training)
                 for number in range(len(microbatches))

@@ -47,7 +47,7 @@ class PendingLookup:
 
 
 class Step:
-    """A copy of the rows that a plan touches, brought up to date. `gradients` is None in evaluation."""
+    """The rows that a plan touches, brought up to date. `gradients` is None in evaluation."""
 
     def __init__(
         self, serving: Serving, plan: StepPlan, address: tuple[Tensor, Tensor], gradients: Gradients | None
@@ -61,12 +61,11 @@ class Step:
             shape = len(plan.touched), store.columns
             return {layer: large_empty(*shape, dtype, device) for layer in store.layers}
 
-        self.served = self.rows = buffers(torch.float32, store.device)
+        self.rows = {} if plan.whole else buffers(torch.float32, store.device)
         self.copies: dict[tuple[int, int], Copy] = {}
         self.routes: list[Route] = []  # kept to the step's end, since a second CUDA stream reads them
         if serving.prefetcher is None:
-            for layer in store.layers:
-                self._read(layer, slice(None))
+            self.served = {layer: self._read(layer, slice(None)) for layer in store.layers}
             return
         self.served = buffers(serving.dtype, serving.device)
         for number, microbatch in enumerate(plan.microbatches):
@@ -75,8 +74,11 @@ class Step:
                 self.copies[number, layer] = serving.prefetcher.start(read, served[microbatch.new_rows])
 
     def _read(self, layer: int, part: slice) -> Tensor:
+        table = self.serving.store.table(layer)
+        if self.plan.whole:
+            return table.weight[part]
         rows = self.rows[layer][part]
-        adamw.read(self.serving.store.table(layer), self.ids[part], self.coefficients[part], rows)
+        adamw.read(table, self.ids[part], self.coefficients[part], rows)
         return rows
 
     def fetch(self, ids: Tensor, number: int) -> dict[int, PendingLookup]:

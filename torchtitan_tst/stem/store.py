@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtitan_tst.devices import large_empty, to_device
+from torchtitan_tst.devices import to_device
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.stem import adamw
 from torchtitan_tst.stem.adamw import Table
@@ -76,11 +76,8 @@ class Store:
         eps: float,
     ) -> "Store":
         """A store of empty tables, each `(vocab, columns)`, for `draw` or a checkpoint to fill."""
-
-        def zeros() -> Tensor:
-            return large_empty(vocab, columns, torch.float32, device).zero_()
-
-        return cls({layer: Table(zeros(), zeros(), zeros()) for layer in layers}, betas, eps)
+        tables = {layer: Table(*(_zeros(vocab, columns, device) for _ in Table._fields)) for layer in layers}
+        return cls(tables, betas, eps)
 
     def draw(self, width: int, columns: range, scale: float, seed: int, device: torch.device) -> None:
         """Xavier-normal values for these columns of a `width`-wide table, the same however it is split."""
@@ -109,7 +106,8 @@ class Store:
 
     def settle(self) -> None:
         """Bring every row up to date in place, so that the weights can be used without the moments."""
-        for ids in np.array_split(np.arange(self.vocab), 1 + self.vocab * self.columns // SETTLE_ELEMENTS):
+        behind = np.flatnonzero(self.clocks < self.idle.step)
+        for ids in np.array_split(behind, 1 + len(behind) * self.columns // SETTLE_ELEMENTS):
             chosen, coefficients = self._address(ids)
             rows = torch.empty(len(ids), self.columns, device=self.device)
             for table in self.tables.values():
@@ -138,6 +136,13 @@ class Store:
         self.idle.restore(state["history"].numpy())
         self.clocks = state["clocks"].numpy().copy()
         self.revision += 1
+
+
+def _zeros(vocab: int, columns: int, device: torch.device) -> Tensor:
+    if device.type != "cpu":
+        return torch.zeros(vocab, columns, dtype=torch.float32, device=device)
+    # NumPy asks Linux for huge pages, which make reading scattered rows faster.
+    return torch.from_numpy(np.empty((vocab, columns), np.float32)).zero_()
 
 
 def _interrupted() -> None:

@@ -7,13 +7,15 @@
         model(ids, lookups).backward()
     tables.step(lr, weight_decay, max_norm)
 
-A step works on a copy of just the rows that its tokens touch, with a gradient of the same size.
+A step works on a copy of just the rows that its tokens touch, with a gradient of the same size. Only a CPU that
+is given a large share of the rows works on whole tables.
 """
 
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -63,10 +65,8 @@ class Tables:
         self.store, self.device = store, device
         self.last_norm = torch.zeros(())
         self._serving = Serving(store, width, layout, device, dtype, Prefetcher(device) if host else None)
-        self._planner, self._planning = (
-            Planner(layout, store.vocab, device),
-            worker_thread("stem-plan", device),
-        )
+        self._planner = Planner(layout, store.vocab, device, on_cpu=store.device.type == "cpu")
+        self._planning = worker_thread("stem-plan", device)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._expected: list[Tensor] = []
         self._steps: deque[_Announced] = deque()
@@ -113,7 +113,10 @@ class Tables:
                 "fetch() got a microbatch that expect() did not, or got it for the second time"
             )
         if announced.running is None:
-            plan, address = announced.plan.result(), self._ask_for_address(announced).result()
+            plan = announced.plan.result()
+            if plan.whole and self.store.clocks.min() < self.store.idle.step:
+                self.store.settle()
+            address = self._ask_for_address(announced).result()
             gradients = Gradients(plan, self.store, self._serving.layout, self.device, self._stream)
             announced.running = Step(self._serving, plan, address, gradients)
         return announced.running.fetch(ids, number)
@@ -132,17 +135,19 @@ class Tables:
         self.last_norm = self.grad_norm()
         divisor = ((self.last_norm + 1e-6) / max_norm).clamp(min=1).div(self.grad_scale)
         divisor = divisor.to(store.device, non_blocking=True)
-        on_host = torch.cuda.current_stream().record_event() if gradients.to_host else None
+        wait_for_gradients = _copies_so_far() if gradients.to_host else lambda: None
         how = adamw.Update(store.idle.step + 1, lr, weight_decay, store.idle.betas, store.idle.eps)
         address = step.ids, step.coefficients
 
-        def update(rows: Tensor, grad: Tensor, table: adamw.Table) -> None:
-            if on_host is not None:
-                on_host.synchronize()
-            adamw.update(table, *address, rows, grad, divisor, how)
+        def update(rows: Tensor | None, grad: Tensor, table: adamw.Table) -> None:
+            wait_for_gradients()
+            if rows is None:
+                adamw.update_in_place(table, grad, divisor, how)
+            else:
+                adamw.update(table, *address, rows, grad, divisor, how)
 
         for layer in store.layers:
-            store.update(layer, partial(update, step.rows.pop(layer), gradients.summed.pop(layer)))
+            store.update(layer, partial(update, step.rows.pop(layer, None), gradients.summed.pop(layer)))
         if prefetcher := self._serving.prefetcher:
             # The next step asks for the tables one by one, so its first layers run beside the later updates.
             prefetcher.worker.submit(store.table, store.layers[0])
@@ -177,6 +182,13 @@ class Tables:
         ).result()
         address = self._planning.submit(self._address, plan.touched).result()
         return Step(self._serving, plan, address, None).fetch(ids, 0)
+
+
+def _copies_so_far() -> Callable[[], None]:
+    """A function with which another thread sleeps until the GPU has done what it has been given until now."""
+    event = torch.cuda.Event(blocking=True)
+    event.record()
+    return cache(event.synchronize)
 
 
 def _find(unfetched: dict[int, Tensor], ids: Tensor) -> int:

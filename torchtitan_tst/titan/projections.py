@@ -19,8 +19,8 @@ def saves_bytes(positions: int, width: int, outputs: list[int], copied: int) -> 
     """Whether joining projections from `width` to each of `outputs` moves fewer bytes, forward and backward.
 
     Each projection beyond the first reads the input twice more, and writes a gradient of it that is read again to
-    be summed. Against that, the weights are copied into one matrix for each pass, and `copied` features of each
-    position are copied out of the joint result, and their gradients back in.
+    be summed. Against that, the weights are copied into one matrix and their gradients out of one, and so are
+    `copied` features of each position's result. The joint weight is kept for the backward pass.
     """
     return (len(outputs) - 1) * positions * width > width * sum(outputs) + positions * copied
 

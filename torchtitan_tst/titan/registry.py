@@ -8,7 +8,7 @@ from torchtitan.components.optimizer import build_optimizers_with_moe_load_balan
 from torchtitan.protocols import train_spec as registry
 
 from torchtitan_tst.errors import UsageError, exit_with
-from torchtitan_tst.titan import cpu, sections, staging
+from torchtitan_tst.titan import cpu, low_precision, sections, staging
 from torchtitan_tst.titan.config import Config
 from torchtitan_tst.titan.flavors import FLAVORS
 from torchtitan_tst.titan.spec import ExtendedSpec, extend
@@ -21,6 +21,7 @@ _look_up = registry.get_train_spec
 def install() -> None:
     cpu.install()
     staging.install()
+    low_precision.install()
     for name in FAMILIES:
         if name not in registry._extra_train_specs:
             stock = _look_up(name)

@@ -22,6 +22,7 @@ from torchtitan_tst.titan import (
     cpu,
     hash_moe,
     hugging_face,
+    low_precision,
     model,
     projections,
     rope,
@@ -37,6 +38,7 @@ from torchtitan_tst.titan.checks import check_weights
 from torchtitan_tst.titan.config import Config
 from torchtitan_tst.titan.experts import ExpertLoad, ignore_shape_inference, sum_partial_gradients
 from torchtitan_tst.titan.folder import describe_run
+from torchtitan_tst.titan.kernels_in_use import check_kernels
 from torchtitan_tst.titan.loss import BagLoss
 from torchtitan_tst.titan.metrics import Metrics, keep_wandb_run, writes_metrics
 from torchtitan_tst.titan.resume import checkpoint_folder, remove_unfinished_saves
@@ -102,6 +104,7 @@ class Builder:
     def tokenizer(self, job_config: Config) -> Any:
         self.run = run = Run.plan(job_config, self.stock, dist.get_world_size())
         cpu.check_attention(run.model_args, run.dims)
+        low_precision.check(run)
         self.meta_model = build_model(run)
         self.meta_model.separator = run.separator
         self.sizes = sizes.count(self.meta_model, run.model_args, job_config.training.seq_len)
@@ -161,8 +164,6 @@ class Builder:
         with model.missing_projections_allowed():
             part = self.stock.parallelize_fn(part, parallel_dims, job_config)
         model.adapt_to_layout(part)
-        if job_config.speed.reduce_once and parallel_dims.fsdp_enabled:
-            reduce_once(part, self.run)
         cpu.adapt_model(part, parallel_dims)
         if parallel_dims.tp_enabled:
             sum_partial_gradients(part, parallel_dims)
@@ -181,6 +182,8 @@ class Builder:
         if run.origin or (checkpoint.enable and checkpoint.initial_load_in_hf):
             self.batches.at_start.append(self._refuse_random_weights)
             parts[0].register_load_state_dict_post_hook(lambda *args: self.batches.at_start.clear())
+        if run.config.speed.reduce_once and parallel_dims.fsdp_enabled:
+            reduce_once(parts[0], run)
         if self.sizes.experts:
             self.processor.sources.append(ExpertLoad(parts, optimizers, parallel_dims))
         if run.start.stem:
@@ -188,6 +191,7 @@ class Builder:
             self.processor.sources.append(stem_optimizer.attach(optimizers, parts[0].stem_tables, run))
             self.batches.plan_ahead = partial(stem.plan_step, tables)
             self.batches.at_switch.insert(0, tables.store.apply_updates)
+        check_kernels(run, parts, self.device)
         return optimizers
 
     def _refuse_random_weights(self) -> None:
