@@ -200,7 +200,7 @@ def planning(tokens: np.ndarray, ranks: int = 64, count: int = 32_768, steps: in
         tables.fetch(ids.to(DEVICE), 0)  # waits for the last plan
     on_main, in_all = (statistics.median(times[-50:]) for times in (main, everyone))
     return Table(
-        f"CPU time to plan a step on one of {ranks} ranks, at {count:,} tokens a rank; median of the last 50 of {steps}.",
+        f"CPU time to plan a step on one of {ranks} ranks, at {count:,} tokens a rank; median of the last 50 steps.",
         ["Thread", "Time"],
         [["Main", show_time(on_main)], ["Background, a step ahead", show_time(in_all - on_main)]],
     )

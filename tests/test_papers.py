@@ -7,7 +7,7 @@ import pytest
 
 from tests.runs import ROOT
 from torchtitan_tst import plugin  # noqa: F401
-from torchtitan_tst.titan.memory import ON_HOST
+from torchtitan_tst.titan.memory import on_device
 from torchtitan_tst.titan.rehearsal import rehearse
 
 PAGE = (ROOT / "docs/papers.md").read_text()
@@ -38,7 +38,7 @@ def build(assets):
 
 
 def on_gpu(plan):
-    return sum(size for use, size in plan.memory.items() if use != ON_HOST) / GIB
+    return on_device(plan.memory) / GIB
 
 
 def test_the_page_lists_every_file():
@@ -51,6 +51,13 @@ def test_models(build, name):
     plan = build(name)
     assert not plan.problems and on_gpu(plan) < 160
     assert [f"{count / 1e9:.2f}" for count in (plan.sizes.total, plan.sizes.active)] == MODELS[name][1:]
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "tst-10b-a1b"])
+def test_a_dense_models_microbatch_is_the_largest_that_fits(build, name):
+    run = build(name).run
+    double = f"--training.local_batch_size {2 * run.config.training.local_batch_size}"
+    assert run.microbatches == 1 or on_gpu(build(name, double)) > 160
 
 
 @pytest.mark.parametrize(("name", "flags"), VARIATIONS)

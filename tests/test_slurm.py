@@ -107,3 +107,16 @@ def test_a_cancelled_job_saves_and_is_not_requeued(slurm, train, tmp_path):
     slurm("scancel", job)
     wait_until(lambda: state() == "CANCELLED")
     assert run.saved[-1] == run.column("step")[-1]
+
+
+def test_doctor_and_tune_use_the_allocation(slurm, train, tmp_path):
+    script = f"tst doctor --nproc 2 && tst tune {train.config} --out tuned.toml --nproc 2 --minutes 0.7"
+    job = slurm(
+        "sbatch", "--parsable", "--exclusive", f"--chdir={tmp_path}", "--output=log", "--wrap", script
+    )
+    wait_until(
+        lambda: slurm("squeue", "--noheader", "--steps", "--jobs", job, "--format=%i").count(f"{job}.") > 1
+    )
+    wait_until(lambda: not slurm("squeue", "--noheader", "--jobs", job), 400)
+    log = (tmp_path / "log").read_text()
+    assert "All checks passed" in log and "On 2 × CPU" in log and (tmp_path / "tuned.toml").is_file(), log

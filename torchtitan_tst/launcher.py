@@ -24,7 +24,7 @@ def launch(
     torchrun kills its workers 30 seconds after a signal. So it is made deaf to them, and a signal to this
     process becomes a stop file, which gives the run as long as its save takes. A second Ctrl-C ends it at once.
     """
-    nproc = nproc or _gpus() or 1
+    nproc = nproc or default_ranks()
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--signals-to-handle=SIGQUIT", *rendezvous]
     command = [*torchrun, f"--nproc-per-node={nproc}", "-m", "torchtitan_tst.train", *args]
     threads = cores_per_rank(nproc)
@@ -62,7 +62,13 @@ def _shield() -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-def _gpus() -> int:
+def count_gpus() -> int:
+    """The GPUs that torch sees. Counting them takes no memory on them."""
     import torch
 
     return torch.cuda.device_count()
+
+
+def default_ranks() -> int:
+    """One for each GPU, or one on the CPU."""
+    return count_gpus() or 1

@@ -9,11 +9,11 @@ FILE = "STOP"
 
 
 class StopRequest:
-    """Make it early: until then, a signal kills the process."""
+    """Make it early: until then, a signal kills the process. Without `listen`, a signal always does."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, listen: bool = True) -> None:
         self.signalled = False
-        for number in SIGNALS:
+        for number in SIGNALS if listen else ():
             signal.signal(number, self._note)
 
     def _note(self, number: int, frame: object) -> None:

@@ -39,12 +39,15 @@ CP = {**PLAIN_ATTENTION, "parallelism.context_parallel_degree": 2}
 EP = {"parallelism.expert_parallel_degree": 2}
 HOST = {"stem.placement": "host"}
 ONCE = {"speed.reduce_once": True, "speed.head_chunk": 5}
+INDUCTOR = {"compile.enable": True, "training.local_batch_size": 4}  # enough positions to join Q, K and V
 LAYOUTS = {
     "no-accumulation": (1, {"training.local_batch_size": 8, "activation_checkpoint.mode": "none"}),
     "op-checkpointing": (1, {"activation_checkpoint.selective_ac_option": "op"}),
     "fsdp": (2, {}),
     "fsdp-resharding": (2, {"parallelism.fsdp_reshard_after_forward": "always"}),
     "fsdp-compiled": (2, {"compile.enable": True, "compile.backend": "aot_eager"}),
+    "inductor": (2, INDUCTOR),
+    "inductor-tp": (2, {**INDUCTOR, **TP}),
     "fsdp4": (4, {}),
     "reduce-once": (2, ONCE),
     "reduce-once-whole": (2, {**ONCE, "parallelism.fsdp_reshard_after_forward": "never"}),
@@ -83,9 +86,9 @@ QUICK = {
     "flex": "fsdp",
 }
 SLOW = {
-    "llama": "op-checkpointing fsdp-compiled hsdp tp cp-fsdp pp-interleaved pp-fsdp pp-tp",
+    "llama": "op-checkpointing fsdp-compiled hsdp tp cp-fsdp pp-interleaved pp-fsdp pp-tp inductor-tp",
     "tied-qwen": "fsdp-resharding fsdp-compiled ddp hsdp tp-fsdp cp",
-    "stem": "no-accumulation fsdp4 tp cp-fsdp host-hsdp reduce-once reduce-once-hsdp reduce-once-tp",
+    "stem": "no-accumulation fsdp4 tp cp-fsdp host-hsdp reduce-once reduce-once-hsdp reduce-once-tp inductor",
     "stem-next-token": "hsdp host",
     "stem-gate": "tp",
     "stem-add-tied": "tp-fsdp",

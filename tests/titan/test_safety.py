@@ -152,3 +152,14 @@ def test_the_multinode_script(train, tmp_path):
     nodes = [subprocess.Popen(command, env={**env, "NODE_RANK": rank}) for rank in "01"]
     assert [node.wait(300) for node in nodes] == [0, 0]
     Result(tmp_path).assert_close_to(train.once())
+
+
+@pytest.mark.parametrize(("entry", "sign"), [(OURS, "nvidia-smi"), (STOCK, "variable")])
+def test_gpus_that_torch_cannot_use_are_refused_unless_hidden(train, tmp_path, entry, sign):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho NVIDIA B200\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"} if sign == "nvidia-smi" else {}
+    message = train.error(entry=entry, env={**env, "CUDA_VISIBLE_DEVICES": "63"})
+    assert "GPU" in message and 'set CUDA_VISIBLE_DEVICES=""' in message
+    assert ("has a GPU" in message) or sign == "variable"
+    assert train({"training.steps": 4}, entry=entry, env={**env, "CUDA_VISIBLE_DEVICES": ""}).lines

@@ -1,6 +1,7 @@
 """What a run computes and reports, against the papers' recipes written out by hand."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -165,3 +166,13 @@ def test_superposition_on_torchtitans_own_dataset(train, assets, without_data):
         shutil.rmtree(run.checkpoint(step))
     assert train(settings, nproc=2, config=without_data, folder=run.folder).curves == curves
     assert run.column("phase")[2:4] == ["superposition", "next_token"]
+
+
+def test_host_tables_get_the_ranks_cores_under_plain_torchrun(train, tmp_path):
+    settings = {
+        "job.custom_config_module": "tests.titan.faults",
+        "stem.layers": "1/2",
+        "stem.placement": "host",
+    }
+    train(settings, env={"RECORD_THREADS": str(tmp_path / "threads")})
+    assert int((tmp_path / "threads").read_text()) == len(os.sched_getaffinity(0))

@@ -7,8 +7,10 @@ from torchtitan_tst.errors import UsageError
 
 COMMANDS = {
     "demo": "Train a tiny model through both phases, with no GPU and no download",
+    "doctor": "Check that this machine or SLURM allocation can train",
     "tokenize": "Turn text into token shards",
     "plan": "Check a config, and show what its run will need",
+    "tune": "Time a config's speed settings on this hardware, and write the fastest",
     "train": "Train from a TOML file on this machine",
     "sweep": "Train a grid of runs and their baselines, here or as a SLURM array",
     "report": "Compare runs at equal FLOPs, equal data and equal loss",

@@ -31,7 +31,7 @@ def main(args: list[str]) -> None:
     from rich.table import Table
 
     from torchtitan_tst import plugin  # noqa: F401
-    from torchtitan_tst.titan.memory import ON_HOST
+    from torchtitan_tst.titan.memory import on_device
     from torchtitan_tst.titan.rehearsal import rehearse
 
     logging.getLogger().setLevel(logging.ERROR)
@@ -41,7 +41,7 @@ def main(args: list[str]) -> None:
     run, dims, training = plan.run, plan.run.dims, plan.run.config.training
     end = run.after(max(training.steps, run.start.step))
     degrees = {name: getattr(dims, name) for name in ("dp_replicate", "dp_shard", "cp", "tp", "pp", "ep")}
-    on_gpu = sum(size for use, size in plan.memory.items() if use != ON_HOST) / GIB
+    on_gpu = on_device(plan.memory) / GIB
 
     table = Table.grid(padding=(0, 2))
     table.add_row("Model", f"{run.config.model.name} {run.config.model.flavor}: {plan.sizes}")

@@ -1,6 +1,7 @@
 """Prepare text, train on it through `torchtitan_tst.train`, plot the losses and sample from the model."""
 
 import logging
+import os
 import subprocess
 import time
 import tomllib
@@ -11,6 +12,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from torchtitan_tst import gpus
 from torchtitan_tst.data.tokenize import tokenize
 from torchtitan_tst.demo.corpus import library_sources, train_tokenizer, write_jsonl
 from torchtitan_tst.errors import UsageError
@@ -36,6 +38,9 @@ def run_demo(folder: Path, steps: int | None, stem: bool) -> None:
         f"--job.dump_folder={run.name}",
         *(["--stem.layers=1"] if stem else []),
     ]
+    if reason := gpus.why_unusable():
+        console.print(f"{reason} The demo does so.")
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     _train(folder, run, flags, steps, console)
 
     logging.disable(logging.WARNING)  # transformers imports optional packages that warn of having no GPU

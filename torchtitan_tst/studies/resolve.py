@@ -21,7 +21,6 @@ from torchtitan_tst.studies.recipe import (
     Recipe,
     as_text,
     differences,
-    flatten,
     is_baseline,
     is_branch,
     recipe_of,
@@ -29,7 +28,7 @@ from torchtitan_tst.studies.recipe import (
     without,
 )
 from torchtitan_tst.studies.sweep_file import RESERVED, Settings, SweepFile, changed, check_size, to_toml
-from torchtitan_tst.titan.config import TrainerConfig, load_config
+from torchtitan_tst.titan.config import TrainerConfig, flag_settings
 from torchtitan_tst.titan.folder import description
 from torchtitan_tst.titan.rehearsal import rehearse
 
@@ -70,17 +69,15 @@ def _overrides(sweep: SweepFile, flags: list[str], file: Path) -> Settings:
     if not flags:
         return {}
     file.write_text(to_toml(sweep.base), "utf-8")
-    values = flatten(load_config([f"--job.config_file={file}", *flags]).to_dict())
-    names = [flag[2:].partition("=")[0].replace("-", "_") for flag in flags if flag.startswith("--")]
-    keys = [name if name in values else name.replace(".no_", ".") for name in names]
-    for key in keys:
+    values = flag_settings(file, flags)
+    for key, value in values.items():
         if key in RESERVED or key in SEEDS:
             raise UsageError(f"The sweep sets {key} itself. Use --out for the folder and --seeds for seeds.")
-        if values.get(key) is None:
+        if value is None:
             raise UsageError(f"--{key} must name a setting in full, and give it a value other than None.")
         if any(key in point.changes for point in sweep.points):
             raise UsageError(f"--{key} would replace a setting that the sweep varies. Edit the sweep file.")
-    return {key: values[key] for key in keys}
+    return values
 
 
 def _wanted(sweep: SweepFile, base: Settings) -> Iterator[tuple[str, Settings]]:

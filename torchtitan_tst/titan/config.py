@@ -5,7 +5,10 @@ import tomllib
 import types
 import typing
 import warnings
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, is_dataclass
+from functools import reduce
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -68,6 +71,32 @@ def load_config(args: list[str], config_cls: type = TrainerConfig) -> Config:
             return _Manager(config_cls).parse_args(args)
         except (AssertionError, ModuleNotFoundError) as error:
             raise UsageError(f"The config was refused: {error}") from error
+
+
+def setting(config: Config, key: str) -> Any:
+    """The value of a key such as `training.steps`."""
+    return reduce(getattr, key.split("."), config)
+
+
+def change_settings(config: Config, changes: Mapping[str, Any]) -> None:
+    """Set keys such as `training.steps`, in place."""
+    for key, value in changes.items():
+        section, _, name = key.rpartition(".")
+        setattr(setting(config, section), name, value)
+
+
+def flag_settings(file: Path, flags: list[str]) -> dict[str, Any]:
+    """The keys that these flags set, with their values as TorchTitan reads them."""
+    config, settings = load_config([f"--job.config_file={file}", *flags]), {}
+    for flag in (flag.partition("=")[0] for flag in flags if flag.startswith("--")):
+        name = flag[2:].replace("-", "_")
+        for key in (name, name.replace(".no_", ".")):
+            with suppress(AttributeError):
+                settings[key] = setting(config, key)
+                break
+        else:
+            raise UsageError(f"{flag} must name a setting in full.")
+    return settings
 
 
 def read_toml(path: str) -> dict[str, Any]:

@@ -56,6 +56,11 @@ def estimate(run: Run, whole: Any, sizes: Sizes) -> dict[str, float]:
     return {use: size for use, size in uses.items() if size}
 
 
+def on_device(uses: dict[str, float]) -> float:
+    """The total of what `estimate` gave, without what stays in host memory."""
+    return sum(size for use, size in uses.items() if use != ON_HOST)
+
+
 def _size(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 

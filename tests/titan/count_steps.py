@@ -1,0 +1,43 @@
+"""Train as rank 0 of a fake group, and write what each step waited for, compiled and allocated to $COUNTS."""
+
+import json
+import os
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+from torch._dynamo.utils import counters
+from torch._inductor.graph import GraphLowering
+
+from torchtitan_tst import train
+from torchtitan_tst.titan.trainer import Trainer
+
+steps, code, train_step = [], [], Trainer.train_step
+
+
+def counted_step(trainer, batches):
+    trainer.metrics_processor.device_memory_monitor.reset_peak_stats = lambda: None
+    torch.cuda.reset_peak_memory_stats()
+    torch.cuda.set_sync_debug_mode("warn")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        train_step(trainer, batches)
+    torch.cuda.set_sync_debug_mode("default")
+    syncs = [w.filename for w in caught if "synchronizing CUDA operation" in str(w.message)]
+    steps.append(
+        {
+            "syncs": syncs,
+            "graphs": counters["stats"]["unique_graphs"],
+            "peak": torch.cuda.max_memory_allocated(),
+        }
+    )
+
+
+Trainer.train_step = counted_step
+Trainer._agree = lambda trainer, health, agree=Trainer._agree: agree(
+    trainer, health.nan_to_num()
+)  # no real ranks
+GraphLowering.save_output_code = code.append
+train.main(sys.argv[1:])
+Path(os.environ["COUNTS"]).write_text(json.dumps({"steps": steps, "code": code}))

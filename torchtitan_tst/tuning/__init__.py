@@ -1,0 +1,1 @@
+"""`tst tune`: find the fastest settings of a run that leave its maths alone."""
