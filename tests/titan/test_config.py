@@ -8,6 +8,7 @@ from torchtitan_tst import plugin  # noqa: F401
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.stem.config import choose_layers
 from torchtitan_tst.titan.rehearsal import rehearse
+from torchtitan_tst.titan.spec import build_model
 
 TP, PP = "parallelism.tensor_parallel_degree", "parallelism.pipeline_parallel_degree"
 
@@ -130,3 +131,9 @@ def test_torchtitans_entry_point_prints_one_message(train, settings, message):
 def test_a_token_id_past_the_vocabulary_stops_the_run(train, tmp_path):
     np.save(tmp_path / "tokens.npy", np.full(5000, 400, np.uint16))
     assert "400" in train.error({"data.train": tmp_path / "tokens.npy"})
+
+
+@pytest.mark.parametrize("dim", [32, 4096])
+def test_a_papers_flavor_keeps_its_feed_forward_at_another_width(tiny_config, dim):
+    run = plan(tiny_config, {"model.flavor": "stem-1b", "model.dim": dim, "model.n_kv_heads": 4}).run
+    assert build_model(run).layers["0"].feed_forward.w1.weight.shape == (8192, dim)

@@ -61,7 +61,7 @@ LAYOUTS = {
     "tp-host": (STEM, {**TP, **HOST}, 2),
     "hsdp": (STEM, REPLICATE, 4),
     "hsdp-host": (STEM, {**REPLICATE, **HOST}, 4),
-    "pp": (SMALL, PP, 2),
+    "pp": (SMALL, {**PP, "job.custom_config_module": "tests.titan.plain_split"}, 2),
     "ep": ({**MODELS["qwen-moe"], **SMALL}, EP, 2),
 }
 

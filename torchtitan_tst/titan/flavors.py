@@ -77,6 +77,8 @@ def model_args_for(config: Config, flavors: Mapping[str, Any]) -> Any:
         )
     args = pretrained.start_from_hf(config) if model.from_hf else copy.deepcopy(flavors[model.flavor])
     is_llama = hasattr(args, "ffn_dim_multiplier")
+    # The papers' flavors and Hugging Face's models state their feed-forward's width, whatever model.dim is.
+    has_stated_ffn = is_llama and args.ffn_dim_multiplier == 1 / args.dim
     for key in fields(Shape):
         value = getattr(model, key.name)
         if value is None:
@@ -93,6 +95,8 @@ def model_args_for(config: Config, flavors: Mapping[str, Any]) -> Any:
             set_llama_ffn(args, value)
         elif not any(_set(args, home, value) for home in HOMES.get(key.name, [key.name])):
             raise UsageError(f"model.{key.name} does not apply to {model.name} {model.flavor}. Remove it.")
+    if has_stated_ffn:
+        set_llama_ffn(args, args.multiple_of)
     pretrained.check_fit(config, args)
     try:
         args.update_from_config(config)
