@@ -179,7 +179,7 @@ def exchanged(tokens: np.ndarray, ranks: int = 8, count: int = 16_384, width: in
 
 def planning(tokens: np.ndarray, ranks: int = 64, count: int = 32_768, steps: int = WARM_UP) -> Table:
     """The CPU time of a `stem-1b` step's bookkeeping. Its five tables have no columns, so no row is touched."""
-    vocab, layers, main, everyone = 128_256, range(5), [], []
+    vocab, layers, main, waited, others = 128_256, range(5), [], [], []
     stream = batches(tokens, count, vocab)
     with first_of(ranks, stream, vocab) as layout:
         store = Store.zeros(layers, vocab, 0, DEVICE, BETAS, 1e-8)
@@ -189,20 +189,26 @@ def planning(tokens: np.ndarray, ranks: int = 64, count: int = 32_768, steps: in
         tables.plan()
         for _ in range(steps):
             coming, on_device = next(stream), ids.to(DEVICE)
-            start = time.thread_time(), time.process_time()
+            time.sleep(0.05)  # the rest of a step, which on a GPU leaves the CPU free
+            start = time.perf_counter(), time.thread_time()
             tables.expect(coming)
             tables.plan()
             tables.fetch(on_device, 0)
             tables.step(LR, DECAY, 1.0)
-            main.append(time.thread_time() - start[0])
-            everyone.append(time.process_time() - start[1])
+            waited.append(time.perf_counter() - start[0])
+            main.append(time.thread_time() - start[1])
+            others.append(time.process_time() - time.thread_time())
             ids = coming
         tables.fetch(ids.to(DEVICE), 0)  # waits for the last plan
-    on_main, in_all = (statistics.median(times[-50:]) for times in (main, everyone))
+    times = {
+        "Main, CPU time": main,
+        "Main, with any waiting": waited,
+        "Background, a step ahead": np.diff(others),
+    }
     return Table(
-        f"CPU time to plan a step on one of {ranks} ranks, at {count:,} tokens a rank; median of the last 50 steps.",
+        f"Planning a step on one of {ranks} ranks, at {count:,} tokens a rank; median of the last 50 steps.",
         ["Thread", "Time"],
-        [["Main", show_time(on_main)], ["Background, a step ahead", show_time(in_all - on_main)]],
+        [[name, show_time(statistics.median(each[-50:]))] for name, each in times.items()],
     )
 
 

@@ -29,7 +29,7 @@ def test_the_checks_hold_in_the_interpreter():
 
 @pytest.mark.parametrize("where", ["cpu"] if INTERPRETED else [pytest.param("cuda", marks=pytest.mark.gpu)])
 class TestOnKernels:
-    @pytest.mark.parametrize(("dtype", "width"), [(torch.float32, 1), (torch.float16, 77)])
+    @pytest.mark.parametrize(("dtype", "width"), [(torch.float32, 1), (torch.bfloat16, 77)])
     def test_right_kernels_pass(self, where, dtype, width):
         check_all(torch.device(where), dtype, width)
 
@@ -38,16 +38,17 @@ class TestOnKernels:
         [
             (head_kernels, "to_gradient_", lambda result, args: args[0][:, 5].zero_()),  # one logit of a row
             (head_kernels, "logsumexp", lambda result, args: result.add_(0.01)),
-            (stem_kernels, "gate_backward", lambda result, args: result[1].mul_(1.001)),
+            (stem_kernels, "gate_backward", lambda result, args: result[1].mul_(1.025)),
             (stem_kernels, "sum_groups", lambda result, args: result[0].fill_(torch.nan)),
             (stem_kernels, "update", lambda result, args: args[0].exp_avg_sq.mul_(1.001)),
         ],
     )
-    def test_a_wrong_kernel_is_refused(self, where, monkeypatch, module, name, spoil):
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+    def test_a_wrong_kernel_is_refused(self, where, monkeypatch, module, name, spoil, dtype):
         def wrong(*args, right=getattr(module, name)):  # noqa: B008
             spoil(result := right(*args), args)
             return result
 
         monkeypatch.setattr(module, name, wrong)
         with pytest.raises(UsageError, match="kernel gives wrong results"):
-            check_all(torch.device(where), torch.float32, 9)
+            check_all(torch.device(where), dtype, 9)

@@ -1,6 +1,7 @@
 """Run a short job on every rank of this machine, or of the SLURM allocation that this shell has."""
 
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -15,6 +16,13 @@ def in_allocation() -> bool:
     """Whether this is a batch script or salloc's shell. Inside srun, a task has only its own machine."""
     step = int(os.environ.get("SLURM_STEP_ID", -1))
     return "SLURM_JOB_NODELIST" in os.environ and not 0 <= step < FIRST_SPECIAL_STEP
+
+
+def interrupt_on_signals() -> None:
+    """Treat a kill, SLURM's time limit or a closed terminal as Ctrl-C, so that the caller can clean up."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, signal.default_int_handler)
 
 
 def run_on_all_ranks(

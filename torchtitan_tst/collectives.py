@@ -1,5 +1,7 @@
 """Process groups and barriers that behave the same on GPUs and on CPUs."""
 
+from datetime import timedelta
+
 import torch
 import torch.distributed as dist
 
@@ -12,18 +14,20 @@ def barrier() -> None:
     dist.barrier(device_ids=[torch.cuda.current_device()] if on_gpu else None)  # noqa: TID251
 
 
-def group_like(group: dist.ProcessGroup, backend: str | None = None) -> dist.ProcessGroup:
+def group_like(
+    group: dist.ProcessGroup, timeout: timedelta | None, backend: str | None = None
+) -> dist.ProcessGroup:
     """A new group of the same ranks, whose collectives do not queue behind this one's. All of them call it."""
     own = dist.get_backend(group)
     ranks = dist.get_process_group_ranks(group)
     chosen = own if own == "fake" or backend is None else backend  # a fake group's other ranks do not exist
-    return dist.new_group(ranks, backend=chosen, use_local_synchronization=True)
+    return dist.new_group(ranks, timeout, chosen, use_local_synchronization=True)
 
 
-def cpu_group_like(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
+def cpu_group_like(group: dist.ProcessGroup | None, timeout: timedelta | None) -> dist.ProcessGroup | None:
     """`group_like`, for tensors on the CPU. None stands for a group of one."""
     try:
-        return None if group is None else group_like(group, "gloo")
+        return None if group is None else group_like(group, timeout, "gloo")
     except RuntimeError as error:
         raise UsageError(
             "The ranks cannot reach each other's CPUs over gloo. Set GLOO_SOCKET_IFNAME to the network interface "

@@ -37,7 +37,7 @@ def check_head(
         targets = torch.randint(vocab, (ROWS, bag), generator=random)
         targets[0], targets[1, -1], targets[2, 0] = vocab - 1, 0, -100  # repeated, at both ends, and masked
         shares = torch.rand(ROWS, bag, generator=random) * (targets >= 0)
-        _compare("softmax", partial(_softmax, sharded), [logits, targets, shares], dtype, device)
+        _compare("softmax", partial(_softmax, sharded), [logits, targets, shares], device)
 
 
 def _softmax(sharded: bool, values: Tensor, targets: Tensor, shares: Tensor) -> Sequence[Tensor]:
@@ -58,7 +58,7 @@ def check_feed_forward(
     for bag in bags:
         gate, up, rows, grad = torch.randn(4, ROWS, width, generator=random).to(dtype)
         slots = torch.randint(ROWS, (ROWS, bag), generator=random)
-        _compare("STEM feed-forward", partial(_gate, mode), [gate, up, rows, grad, slots], dtype, device)
+        _compare("STEM feed-forward", partial(_gate, mode), [gate, up, rows, grad, slots], device)
 
 
 @torch.enable_grad()
@@ -78,7 +78,7 @@ def check_gradient_sum(columns: int, dtype: torch.dtype, device: torch.device) -
     def add(values: Tensor, *groups: Tensor) -> Sequence[Tensor]:
         return [sum_groups(values, *groups, 1.0, torch.promote_types(values.dtype, torch.float32))]
 
-    _compare("STEM gradient sum", add, [values, *groups], torch.float32, device)
+    _compare("STEM gradient sum", add, [values, *groups], device)
 
 
 def check_table_update(columns: int, betas: tuple[float, float], eps: float, device: torch.device) -> None:
@@ -105,27 +105,25 @@ def check_table_update(columns: int, betas: tuple[float, float], eps: float, dev
         exp_avg,
         root.square() + 0.1,
     ]
-    _compare("STEM table update", update, inputs, torch.float32, device)
+    _compare("STEM table update", update, inputs, device)
 
 
-def _compare(
-    name: str, operation: Operation, inputs: list[Tensor], dtype: torch.dtype, device: torch.device
-) -> None:
-    """Raise if any row of any result is further from the twin's than rounding to `dtype` explains."""
+def _compare(name: str, operation: Operation, inputs: list[Tensor], device: torch.device) -> None:
+    """Raise if any row of any result is further from the twin's than rounding to its dtype explains."""
     expected = operation(
         *(x.to(torch.float64 if x.is_floating_point() else x.dtype, copy=True) for x in inputs)
     )
     actual = operation(*(x.to(device, copy=True) for x in inputs))
-    errors = []
+    shares = []  # of each result's tolerance
     for got, exact in zip(actual, expected, strict=True):
-        wanted = exact.float().to(device)
+        wanted, tolerance = exact.float().to(device), max(FP32_TOLERANCE, 1.5 * torch.finfo(got.dtype).eps)
         sizes = wanted.norm(dim=-1)
         # A row may happen to be near zero, which says nothing about its rounding.
-        errors.append(((got.float() - wanted).norm(dim=-1) / (sizes + sizes.mean() / 10 + 1e-30)).max())
-    error, tolerance = torch.stack(errors).max().item(), max(FP32_TOLERANCE, 4 * torch.finfo(dtype).eps)
-    if not error <= tolerance:
+        errors = (got.float() - wanted).norm(dim=-1) / (sizes + sizes.mean() / 10 + 1e-30)
+        shares.append(errors.max() / tolerance)
+    if not (worst := torch.stack(shares).max().item()) <= 1:
         raise UsageError(
-            f"The {name} kernel gives wrong results on {device}: it is off by {error:.1e}, where rounding allows "
-            f"{tolerance:.0e}. Nothing was trained. Run `tst doctor` on this machine. If only this GPU fails, "
+            f"The {name} kernel gives wrong results on {device}: it is off by {worst:.2g} times what rounding "
+            "allows. Nothing was trained. Run `tst doctor` on this machine. If only this GPU fails, "
             "leave its node out. Otherwise install the versions in constraints.txt, and send us the report."
         )

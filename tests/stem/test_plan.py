@@ -110,6 +110,24 @@ def test_an_update_that_fails_in_the_background_is_not_lost(monkeypatch):
     tables = make_tables(50, 4, host=True)
     monkeypatch.setattr(adamw, "update", lambda *args: 1 / 0)
     run_step(tables, torch.tensor([[[7]]]), torch.ones(1, 4))
-    for _ in range(2):
-        with pytest.raises((RuntimeError, ZeroDivisionError)):
-            tables.store.tables  # noqa: B018
+    tables._serving.prefetcher.worker.submit(tables.store.apply_updates).exception()
+    with pytest.raises(RuntimeError, match="failed part of the way") as failure:
+        tables.store.apply_updates()
+    assert isinstance(failure.value.__cause__, ZeroDivisionError)
+
+
+@pytest.mark.parametrize("host", [False, True])
+def test_only_the_update_writes_to_a_table(host):
+    """A save in the background may be copying the tables until then. The third step takes every row."""
+    tables = make_tables(20, 4, host=host)
+    for ids in (
+        torch.tensor([[3]]),
+        torch.tensor([[4]]),
+        torch.arange(15)[:, None],
+        torch.arange(15)[:, None],
+    ):
+        before = [tensor.clone() for tensor in tables.store.tables[1]]
+        tables.expect(ids)
+        backward(tables, ids)
+        assert all(map(torch.equal, before, tables.store.tables[1]))
+        tables.step(0.01, 0.1, 1.0)

@@ -67,3 +67,37 @@ def test_a_compiled_block_computes_what_the_eager_one_does(tiny_config, model, b
 )
 def test_projections_are_joined_only_where_that_moves_fewer_bytes(positions, width, outputs, copied, joined):
     assert projections.saves_bytes(positions, width, outputs, copied) == joined
+
+
+def in_fp32(a, b, x):
+    with torch.autocast("cpu", torch.bfloat16):
+        first = a(x)
+    return first, b(x)
+
+
+def without_a_gradient(a, b, x):
+    with torch.no_grad():
+        first = a(x)
+    return first, b(x)
+
+
+def changed_in_place(a, b, x):
+    return torch.nn.functional.silu(a(x), inplace=True), b(x)
+
+
+def on_a_changed_input(a, b, x):
+    x = x.detach() + 1
+    first = a(x).detach()
+    return first, b(x.mul_(2))
+
+
+@pytest.mark.parametrize("model", [in_fp32, without_a_gradient, changed_in_place, on_a_changed_input])
+def test_projections_that_differ_in_more_than_their_weights_stay_apart(model):
+    def backend(module, inputs):
+        projections.JoinProjections()(module.graph)
+        module.recompile()
+        assert module.code.count("_nn.linear(") == 2
+        return module
+
+    args = torch.nn.Linear(4, 4, bias=False), torch.nn.Linear(4, 4, bias=False), torch.randn(99, 4)
+    torch.testing.assert_close(torch.compile(model, backend=backend, fullgraph=True)(*args), model(*args))

@@ -42,6 +42,8 @@ def test_only_an_earlier_result_is_replaced(tmp_path):
     for source, out in ((config, other), (config, tmp_path), (tuned, tuned)):
         with pytest.raises(UsageError, match="Name a new one"):
             check_destination(source, out)
+    with pytest.raises(UsageError, match="Choose another --out"):
+        check_destination(config, config / "tuned.toml")
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import tyro
 
+from torchtitan_tst.allocation import interrupt_on_signals
 from torchtitan_tst.errors import UsageError
 
 
@@ -24,6 +25,7 @@ def main(args: list[str]) -> None:
     options = tyro.cli(Doctor, args=args, prog="tst doctor")
     if options.nproc is not None and options.nproc < 1:
         raise UsageError("--nproc must be at least 1.")
+    interrupt_on_signals()
     from torchtitan_tst.doctor.report import examine
 
     sys.exit(0 if examine(options.dump_folder, options.nproc) else 1)

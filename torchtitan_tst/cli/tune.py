@@ -8,6 +8,7 @@ from typing import Literal
 
 import tyro
 
+from torchtitan_tst.allocation import interrupt_on_signals
 from torchtitan_tst.errors import UsageError
 
 
@@ -40,6 +41,7 @@ def main(args: list[str]) -> None:
         raise UsageError("--minutes must be above 0.")
     if options.nproc is not None and options.nproc < 1:
         raise UsageError("--nproc must be at least 1.")
+    interrupt_on_signals()
     from torchtitan_tst.tuning.tune import tune
 
     logging.disable(logging.WARNING)  # planning each candidate would repeat them

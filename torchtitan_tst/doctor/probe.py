@@ -117,7 +117,7 @@ def collectives() -> str:
     dist.all_gather(list(gathered[:, None]), numbers[rank, None].clone())
     dist.reduce_scatter(scattered, list((numbers + rank)[:, None]))
     dist.all_to_all_single(exchanged, numbers + ranks * rank)
-    dist.all_reduce(on_cpu, group=cpu_group_like(dist.group.WORLD))
+    dist.all_reduce(on_cpu, group=cpu_group_like(dist.group.WORLD, TIMEOUT))
     sums = numbers * ranks + numbers.sum()
     for name, got, wanted in (
         ("all-reduce", total, sums),

@@ -42,12 +42,12 @@ def examine(dump_folder: Path, nproc: int | None) -> bool:
 
     print("Checking versions, devices, the folder, kernels and collectives on every rank.", flush=True)
     (folder / probe.MARKER).touch()
-    status = run_on_all_ranks(probe.__name__, [str(folder)], nproc, folder / "probe.log", PROBE_SECONDS)
+    status = None
+    with suppress(KeyboardInterrupt):  # what the ranks have found so far is still worth showing
+        status = run_on_all_ranks(probe.__name__, [str(folder)], nproc, folder / "probe.log", PROBE_SECONDS)
     log = (folder / "probe.log").read_text(errors="replace")
     found = findings_in(log)
-    silence = (
-        f"it hung for {PROBE_SECONDS} seconds" if status is None else first_error(log) if status else None
-    )
+    silence = "it hung, or was interrupted" if status is None else first_error(log) if status else None
     report = [sum_up(check, found, silence) for check in (VERSIONS, DEVICES, FOLDER, KERNELS, COLLECTIVES)]
     if all(finding.state == "ok" for finding in report):
         print("Training a tiny model, stopping it and resuming it.", flush=True)

@@ -43,6 +43,8 @@ def check_training(folder: Path, nproc: int | None) -> Finding:
         resumed = _train(folder, nproc, "stopped", "torchtitan_tst.plugin")
     except UsageError as error:
         return Finding(TRAINING, "FAILED", str(error))
+    except KeyboardInterrupt:
+        return Finding(TRAINING, "FAILED", "It was interrupted.")
     if (lengths := (len(unbroken), len(stopped), len(resumed))) != (STEPS, SWITCH + 1, STEPS):
         return Finding(TRAINING, "FAILED", f"The unbroken, stopped and resumed runs logged {lengths} steps.")
     if not all(math.isclose(a, b, rel_tol=TOLERANCE) for a, b in zip(unbroken, resumed, strict=True)):

@@ -6,6 +6,7 @@ are made distinct once, for all layers, and only those rows travel.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ class Layout:
     shards: dist.ProcessGroup | None = None  # split the columns, and read different text
     replicas: dist.ProcessGroup | None = None  # hold the same columns, and read different text
     tensor: dist.ProcessGroup | None = None  # split the feed-forward itself, and read the same text
+    timeout: timedelta | None = None  # for the groups that are made from these. None: PyTorch's default
 
     def used_width(self, width: int) -> int:
         """The columns that this rank's feed-forward computes with."""

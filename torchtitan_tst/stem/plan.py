@@ -35,7 +35,7 @@ class MicrobatchPlan:
 class StepPlan:
     """`touched` lists the ids of the step's rows: those that any rank reads in any microbatch.
 
-    If `whole`, it lists every id in order, and the step works on the tables themselves and not on a copy.
+    If `whole`, it lists every id in order, so that the step can work on the tables themselves and not on a copy.
     """
 
     touched: np.ndarray
@@ -49,7 +49,9 @@ class Planner:
     def __init__(self, layout: Layout, vocab: int, device: torch.device, *, on_cpu: bool) -> None:
         """Rows are used on `device`. `on_cpu` says that the tables are kept in host memory."""
         self.vocab, self.device, self.on_cpu = vocab, device, on_cpu
-        self.shards, self.replicas = cpu_group_like(layout.shards), cpu_group_like(layout.replicas)
+        self.shards, self.replicas = (
+            cpu_group_like(group, layout.timeout) for group in (layout.shards, layout.replicas)
+        )
 
     def plan(self, microbatches: Sequence[Tensor], clocks: np.ndarray, *, training: bool) -> StepPlan:
         """`microbatches` are this rank's ids, on the CPU. `clocks` are the steps of the rows' last updates."""

@@ -61,7 +61,9 @@ class Step:
             shape = len(plan.touched), store.columns
             return {layer: large_empty(*shape, dtype, device) for layer in store.layers}
 
-        self.rows = {} if plan.whole else buffers(torch.float32, store.device)
+        # Idle rows catch up in a copy. Only the update may write to a table: a save may still be reading it.
+        self.in_place = plan.whole and store.clocks.min() == store.idle.step
+        self.rows = {} if self.in_place else buffers(torch.float32, store.device)
         self.copies: dict[tuple[int, int], Copy] = {}
         self.routes: list[Route] = []  # kept to the step's end, since a second CUDA stream reads them
         if serving.prefetcher is None:
@@ -75,7 +77,7 @@ class Step:
 
     def _read(self, layer: int, part: slice) -> Tensor:
         table = self.serving.store.table(layer)
-        if self.plan.whole:
+        if self.in_place:
             return table.weight[part]
         rows = self.rows[layer][part]
         adamw.read(table, self.ids[part], self.coefficients[part], rows)

@@ -32,6 +32,7 @@ class Store:
         self.clocks = np.zeros(self.vocab, np.int64)  # the step of each row's last update
         self.revision = 0  # counts the changes to the clocks, each of which outdates `coefficients`
         self._owed: dict[int, Callable[[], None]] = {}
+        self._failure: BaseException | None = None
         self._lock = threading.Lock()
 
     @property
@@ -43,10 +44,14 @@ class Store:
     def table(self, layer: int) -> Table:
         """One of `tables`, without waiting for the others' updates."""
         with self._lock:
-            if update := self._owed.get(layer):
-                self._owed[layer] = _interrupted
-                update()
-                del self._owed[layer]
+            if self._failure:
+                raise RuntimeError("A table's update failed part of the way.") from self._failure
+            if update := self._owed.pop(layer, None):
+                try:
+                    update()
+                except BaseException as error:  # whoever asks next must hear of it, on whichever thread
+                    self._failure = error
+                    raise
         return self._tables[layer]
 
     def apply_updates(self) -> None:
@@ -143,7 +148,3 @@ def _zeros(vocab: int, columns: int, device: torch.device) -> Tensor:
         return torch.zeros(vocab, columns, dtype=torch.float32, device=device)
     # NumPy asks Linux for huge pages, which make reading scattered rows faster.
     return torch.from_numpy(np.empty((vocab, columns), np.float32)).zero_()
-
-
-def _interrupted() -> None:
-    raise RuntimeError("An update of this table failed part of the way, so its values cannot be used.")

@@ -113,10 +113,7 @@ class Tables:
                 "fetch() got a microbatch that expect() did not, or got it for the second time"
             )
         if announced.running is None:
-            plan = announced.plan.result()
-            if plan.whole and self.store.clocks.min() < self.store.idle.step:
-                self.store.settle()
-            address = self._ask_for_address(announced).result()
+            plan, address = announced.plan.result(), self._ask_for_address(announced).result()
             gradients = Gradients(plan, self.store, self._serving.layout, self.device, self._stream)
             announced.running = Step(self._serving, plan, address, gradients)
         return announced.running.fetch(ids, number)

@@ -10,12 +10,11 @@ from torch import nn
 from torchtitan.config import TORCH_DTYPE_MAP
 
 from torchtitan_tst.stem.feed_forward import StemFeedForward
-from torchtitan_tst.stem.plan import WHOLE_FROM
 from torchtitan_tst.superposition.loss import default_chunk
 from torchtitan_tst.titan.experts import moe_layers
 from torchtitan_tst.titan.run import Run
 from torchtitan_tst.titan.sizes import Sizes
-from torchtitan_tst.titan.stem_checks import table_bytes
+from torchtitan_tst.titan.stem_checks import distinct_ids, host_bytes_needed, share_of_rows, table_bytes
 
 ON_HOST = "tables, in host memory"
 FP32 = 4
@@ -51,7 +50,10 @@ def estimate(run: Run, whole: Any, sizes: Sizes) -> dict[str, float]:
     else:
         uses["gradients"] = kept_gradients + at_the_end
     if sizes.tables:
-        uses[ON_HOST if config.stem.placement == "host" else "tables"] = table_bytes(run, sizes)
+        if config.stem.placement == "host":
+            uses[ON_HOST] = host_bytes_needed(run, sizes)
+        else:
+            uses["tables"] = table_bytes(run, sizes)
         uses["table rows of a step"] = _table_rows(run, sizes)
     return {use: size for use, size in uses.items() if size}
 
@@ -83,7 +85,7 @@ def _kept_per_position(run: Run, blocks: list[nn.Module]) -> float:
         "none": 1.0,
         "full": 0.0,
         "memory_budget": checkpointing.memory_budget,
-        "selective": 1 - 1 / max(int(option), 1) if option.isdigit() else 0.6,
+        "selective": 1 - 1 / max(int(option), 1) if option.isdigit() else 0.38,
     }[checkpointing.mode]
     return share * sum(kept) + (1 - share) * (dim * len(blocks) + max(kept)) + 2 * dim
 
@@ -106,18 +108,9 @@ def _kept_by_block(block: nn.Module, dim: int, compiled: bool) -> float:
 def _table_rows(run: Run, sizes: Sizes) -> float:
     """This rank's columns of the step's rows and of their gradient, and the whole rows of one microbatch."""
     config, vocab, compute = run.config, run.model_args.vocab_size, run.compute_dtype.itemsize
-    bag = run.schedule.input_bag
-    in_step = _distinct_ids(run.positions_per_step * bag, vocab)
-    in_microbatch = _distinct_ids(config.training.local_batch_size * config.training.seq_len * bag, vocab)
-    per_element = FP32
-    if config.stem.placement == "host":
-        per_element, in_step = compute, vocab if in_step > WHOLE_FROM * vocab else in_step
+    tokens = config.training.local_batch_size * config.training.seq_len * run.schedule.input_bag
+    per_element = compute if config.stem.placement == "host" else FP32
     if run.microbatches > 1:
         per_element += FP32
-    held = per_element * in_step * run.dims.dp_replicate / run.dims.world_size
-    return sizes.tables / vocab * (held + compute * in_microbatch / run.dims.tp)
-
-
-def _distinct_ids(tokens: int, vocab: int) -> float:
-    """Heaps' law, fitted to English prose in Llama 3's vocabulary: 16k tokens hold 3,900 ids, and 512k 31,000."""
-    return min(vocab, tokens, 11.5 * tokens**0.6)
+    held = per_element * share_of_rows(run) * run.dims.dp_replicate / run.dims.world_size
+    return sizes.tables * (held + compute * distinct_ids(tokens, vocab) / vocab / run.dims.tp)

@@ -5,12 +5,15 @@ and projections that are not plain linear layers, such as float8 ones, are left 
 """
 
 from collections import defaultdict
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._subclasses import FakeTensor
+
+from torchtitan_tst.titan.config import Config
 
 VIEWS = ("view", "reshape", "flatten", "unflatten", "transpose")
 
@@ -32,8 +35,9 @@ class JoinProjections(CustomGraphPass):
         by_input = defaultdict(list)
         for node in graph.find_nodes(op="call_function", target=F.linear):
             if _is_plain(node):
-                by_input[node.args[0]].append(node)
-        for x, linears in by_input.items():
+                # Autocast or no_grad may hold for one projection and not for the next.
+                by_input[node.args[0], _value(node).dtype, _value(node).requires_grad].append(node)
+        for (x, *_), linears in by_input.items():
             outputs = [_value(node).shape[-1] for node in linears]
             copied = sum(size for size, node in zip(outputs, linears, strict=True) if _needs_a_copy(node))
             if saves_bytes(_value(x).shape[:-1].numel(), _value(x).shape[-1], outputs, copied):
@@ -44,8 +48,11 @@ class JoinProjections(CustomGraphPass):
         return get_hash_for_files((__file__,))
 
 
-def install() -> None:
+def install(config: Config) -> None:
     """A pass that the user has set stays in charge."""
+    recomputation = config.activation_checkpoint
+    if (recomputation.mode, recomputation.selective_ac_option) == ("selective", "op"):
+        return  # it keeps every other product, and joint ones would make it keep far more
     if torch._inductor.config.pre_grad_custom_pass is None:
         torch._inductor.config.pre_grad_custom_pass = JoinProjections()
 
@@ -56,15 +63,18 @@ def _value(node: fx.node.Argument) -> Tensor:
 
 
 def _is_plain(linear: fx.Node) -> bool:
-    """Without a bias, on ordinary tensors of fixed sizes, and with a weight that is an input of the graph."""
-    if (
-        linear.kwargs
-        or linear.args[2:] not in ((), (None,))
-        or linear.all_input_nodes[-1].op != "placeholder"
-    ):
+    """Without a bias, on ordinary tensors of fixed sizes that nothing changes in place, with a weight of its own."""
+    if linear.kwargs or linear.args[2:] not in ((), (None,)) or len(linear.all_input_nodes) != 2:
         return False
-    values = [node.meta.get("example_value") for node in (linear, *linear.all_input_nodes)]
-    return all(type(v) is FakeTensor and all(type(size) is int for size in v.shape) for v in values)
+    x, weight = linear.all_input_nodes
+    values: list[Any] = [node.meta.get("example_value") for node in (linear, x, weight)]
+    if not all(type(v) is FakeTensor and all(type(size) is int for size in v.shape) for v in values):
+        return False
+    return (
+        weight.op == "placeholder"
+        and len(weight.users) == 1
+        and not (values[0]._version or values[1]._version)
+    )
 
 
 def _needs_a_copy(node: fx.Node) -> bool:

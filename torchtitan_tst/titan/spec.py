@@ -160,7 +160,7 @@ class Builder:
     def parallelize(self, part: nn.Module, parallel_dims: ParallelDims, job_config: Config) -> nn.Module:
         if job_config.compile.enable:
             rope.install()
-            projections.install()
+            projections.install(job_config)
         with model.missing_projections_allowed():
             part = self.stock.parallelize_fn(part, parallel_dims, job_config)
         model.adapt_to_layout(part)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -95,8 +96,13 @@ class TableModule(nn.Module):
             ranks = torch.arange(dims.world_size).view(dims.dp_replicate, -1, dims.tp).transpose(1, 2)
             self.mesh = DeviceMesh(utils.device_type, ranks, mesh_dim_names=("replicas", "tensor", "shards"))
             groups = {name: self.mesh.get_group(name) for name in ("replicas", "tensor", "shards")}
+            # Ranks compile and load at their own pace, so these groups keep the longer of TorchTitan's limits.
+            timeout = timedelta(
+                seconds=max(config.comm.init_timeout_seconds, config.comm.train_timeout_seconds)
+            )
             # The mesh may hand out the group that FSDP uses, and the two would then wait for each other.
-            layout = Layout(**{name: group_like(group) for name, group in groups.items() if group.size() > 1})
+            own = {name: group_like(group, timeout) for name, group in groups.items() if group.size() > 1}
+            layout = Layout(**own, timeout=timeout)
         columns, host = layout.columns(self.width), section.placement == "host"
         if host and torch.get_num_threads() == 1:  # torchrun's default, on which the update takes seconds
             torch.set_num_threads(cores_per_rank(int(os.environ.get("LOCAL_WORLD_SIZE", 1))))

@@ -9,6 +9,7 @@ from torchtitan.models.qwen3.model.model import Qwen3Model
 from torchtitan.tools.logging import logger
 
 from torchtitan_tst.stem.idle import IdleSteps
+from torchtitan_tst.stem.plan import WHOLE_FROM
 from torchtitan_tst.stem.store import BYTES_PER_ELEMENT
 from torchtitan_tst.titan import cpu
 from torchtitan_tst.titan.checks import refuse
@@ -19,6 +20,9 @@ from torchtitan_tst.titan.sizes import Sizes
 
 GIB = 2**30
 BACKBONE_BYTES = 16  # a weight, its gradient and two moments
+HOST_BUFFER_BYTES = (
+    10  # for an element of a step's rows: a copy, its pinned gradient, and a pinned copy to send
+)
 
 
 def check(run: Run, model: Any) -> None:
@@ -77,13 +81,34 @@ def table_bytes(run: Run, sizes: Sizes) -> int:
     return sizes.tables * BYTES_PER_ELEMENT * run.dims.dp_replicate // run.dims.world_size
 
 
+def distinct_ids(tokens: int, vocab: int) -> float:
+    """Heaps' law, fitted to English prose in Llama 3's vocabulary: 16k tokens hold 3,900 ids, and 512k 31,000."""
+    return min(vocab, tokens, 11.5 * tokens**0.6)
+
+
+def share_of_rows(run: Run) -> float:
+    """The share of each table that a step is likely to work on."""
+    vocab = run.model_args.vocab_size
+    share = distinct_ids(run.positions_per_step * run.schedule.input_bag, vocab) / vocab
+    return 1 if run.config.stem.placement == "host" and share > WHOLE_FROM else share
+
+
+def host_bytes_needed(run: Run, sizes: Sizes) -> float:
+    """What a rank's host tables take in all: their state, and a step's buffers."""
+    return table_bytes(run, sizes) * (1 + share_of_rows(run) * HOST_BUFFER_BYTES / BYTES_PER_ELEMENT)
+
+
 def check_fit(
     run: Run, sizes: Sizes, device_bytes: int | None, host_bytes: int | None, ranks_here: int
 ) -> None:
     """A capacity of None is not checked."""
     each, on_host = table_bytes(run, sizes), run.config.stem.placement == "host"
     backbone = sizes.backbone * BACKBONE_BYTES * run.dims.dp_replicate // run.dims.world_size
-    needed, capacity = (each * ranks_here, host_bytes) if on_host else (each + backbone, device_bytes)
+    needed, capacity = (
+        (host_bytes_needed(run, sizes) * ranks_here, host_bytes)
+        if on_host
+        else (each + backbone, device_bytes)
+    )
     if sizes.tables and capacity is not None:
         place = "this host" if on_host else "each device, with the backbone's state"
         refuse(

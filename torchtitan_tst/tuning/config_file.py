@@ -1,5 +1,6 @@
 """Write the tuned config: the user's own file, comments and all, with the chosen values put in."""
 
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,16 @@ MARK = "# Written by tst tune"
 
 
 def check_destination(source: Path, out: Path) -> None:
-    """Only an earlier result of `tst tune` may be replaced."""
+    """Only an earlier result of `tst tune` may be replaced, and the folder must be writable."""
     if out.exists() and (
         out.samefile(source) or not out.is_file() or not out.read_bytes().startswith(MARK.encode())
     ):
         raise UsageError(f"--out {out} would replace a file of yours. Name a new one.")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out.parent).close()
+    except OSError as error:
+        raise UsageError(f"Cannot write in {out.parent}: {error.strerror}. Choose another --out.") from error
 
 
 def write_tuned(source: str, changes: Mapping[str, Any], machine: str, out: Path) -> None:

@@ -36,7 +36,6 @@ def tune(
         from_flags = dict.fromkeys(lengths) | from_flags
     source, start = config.read_text("utf-8-sig"), {key: setting(given, key) for key in KEYS}
     check_destination(config, out)
-    out.parent.mkdir(parents=True, exist_ok=True)
 
     def show(outcome: Outcome) -> None:
         result = outcome.failure or (outcome.speed and f"{outcome.speed.step_seconds:.4g} s a step")
