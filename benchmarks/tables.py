@@ -158,7 +158,7 @@ def exchanged(tokens: np.ndarray, ranks: int = 8, count: int = 16_384, width: in
         plan = Planner(layout, vocab, cpu, on_cpu=False).plan(
             [next(stream)], np.zeros(vocab, np.int64), training=True
         )
-        route = Route(plan.microbatches[0].transfers, layout, width, cpu)
+        route = Route(plan.microbatches[0].transfers, layout, width)
         with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as sent:
             route.send_back(route.fetch(torch.zeros(len(plan.touched), width // ranks), torch.bfloat16)())
     leaving = sum(call.args[1][call.args[3][0] :].nbytes for call in sent.call_args_list)
@@ -178,7 +178,7 @@ def exchanged(tokens: np.ndarray, ranks: int = 8, count: int = 16_384, width: in
 
 
 def planning(tokens: np.ndarray, ranks: int = 64, count: int = 32_768, steps: int = WARM_UP) -> Table:
-    """The CPU time of a `stem-1b` step's bookkeeping. Its five tables have no columns, so no row is touched."""
+    """The CPU time of a `stem-1b` step's `expect`, `plan` and `fetch`. Its five tables have no columns, so no row is touched."""
     vocab, layers, main, waited, others = 128_256, range(5), [], [], []
     stream = batches(tokens, count, vocab)
     with first_of(ranks, stream, vocab) as layout:
@@ -194,9 +194,9 @@ def planning(tokens: np.ndarray, ranks: int = 64, count: int = 32_768, steps: in
             tables.expect(coming)
             tables.plan()
             tables.fetch(on_device, 0)
-            tables.step(LR, DECAY, 1.0)
             waited.append(time.perf_counter() - start[0])
             main.append(time.thread_time() - start[1])
+            tables.step(LR, DECAY, 1.0)
             others.append(time.process_time() - time.thread_time())
             ids = coming
         tables.fetch(ids.to(DEVICE), 0)  # waits for the last plan

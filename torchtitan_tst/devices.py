@@ -21,23 +21,21 @@ def uses_triton(tensor: Tensor) -> bool:
 
 
 def worker_thread(name: str, device: torch.device) -> ThreadPoolExecutor:
-    """One background thread, which runs its jobs in order."""
+    """One background thread, which runs its jobs in order, on the CUDA stream that is current now."""
     if device.type != "cuda":
         return ThreadPoolExecutor(1, name)
-    # A new thread starts on GPU 0, and would take memory there.
-    index = torch.cuda.current_device() if device.index is None else device.index
-    return ThreadPoolExecutor(1, name, torch.cuda.set_device, (index,))
+
+    def join(stream: torch.cuda.Stream) -> None:
+        torch.cuda.set_device(stream.device)  # a new thread starts on GPU 0, and would take memory there
+        torch.cuda.set_stream(stream)
+
+    return ThreadPoolExecutor(1, name, join, (torch.cuda.current_stream(device),))
 
 
-def ready_to_upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
-    """A CPU tensor that can be copied to `device` without waiting for it. For a GPU, that means pinned."""
+def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """Copy values from the CPU to `device`, without waiting for it."""
     tensor = torch.as_tensor(values)
-    return tensor.pin_memory() if device.type == "cuda" else tensor
-
-
-def to_device(values: np.ndarray, device: torch.device) -> Tensor:
-    """Copy an array to `device` without waiting for it."""
-    return ready_to_upload(values, device).to(device, non_blocking=True)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def large_empty(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -48,7 +48,7 @@ def _rank(group: dist.ProcessGroup | None) -> int:
 
 @dataclass(frozen=True)
 class Transfers:
-    """Which of a step's rows go to which rank in one microbatch. The tensors are on the CPU."""
+    """Which of a step's rows go to which rank in one microbatch."""
 
     counts: list[int]  # how many rows each rank reads
     places: Tensor  # their indices in the step's rows: rank after rank, and ascending within each
@@ -61,14 +61,12 @@ class Transfers:
 class Route:
     """One microbatch's exchange, which serves every table."""
 
-    def __init__(self, transfers: Transfers, layout: Layout, width: int, device: torch.device) -> None:
+    def __init__(self, transfers: Transfers, layout: Layout, width: int) -> None:
         self.group, self.used, self.held = layout.shards, layout.used_width(width), len(layout.columns(width))
         self.counts, ranks = transfers.counts, len(transfers.counts)
         self.padded = -(-self.used // ranks)  # the last ranks may hold fewer columns
         self.received = self.counts[_rank(self.group)]
-        self.places = transfers.places.to(device, non_blocking=True)
-        self.distinct = transfers.distinct.to(device, non_blocking=True)
-        self.senders = [indices.to(device, non_blocking=True) for indices in transfers.senders or ()]
+        self.places, self.distinct, self.senders = transfers.places, transfers.distinct, transfers.senders
 
     def fetch(self, served: Tensor, dtype: torch.dtype) -> Callable[[], Tensor]:
         """Start sending rows. The result waits for this rank's, `(distinct ids, used width)`."""
@@ -97,6 +95,7 @@ class Route:
         outgoing = by_rank.flatten(0, 1).contiguous()
         incoming, work = self._all_to_all(outgoing, [self.received] * ranks, self.counts)
         work.wait()
+        assert self.senders is not None, "this route was planned for evaluation"
         return sum_groups(incoming, *self.senders, 1.0, torch.float32)[:, : self.held]
 
     def _all_to_all(self, outgoing: Tensor, sent: list[int], received: list[int]) -> tuple[Tensor, Any]:

@@ -1,8 +1,8 @@
 """Work out from token ids alone which rows a step touches, and which rank needs which of them.
 
-Planning needs neither weights nor a device. So it runs on a thread of its own, while the step before is still
+Planning needs no weights. So it runs on a thread of its own, while the step before is still
 training. Ranks tell each other their ids as one bit for each entry of the vocabulary, through collectives on the
-CPU, which never make a GPU wait.
+CPU, which never make a GPU wait. The thread also queues the plan's copy to the device, on the main CUDA stream.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torchtitan_tst.collectives import cpu_group_like
-from torchtitan_tst.devices import ready_to_upload
+from torchtitan_tst.devices import to_device
 from torchtitan_tst.stem.exchange import Layout, Transfers
 from torchtitan_tst.stem.groups import Groups
 
@@ -111,10 +111,10 @@ class Planner:
         senders = None
         if training and self.shards is not None:
             labels = torch.from_numpy((read.cumsum() - 1)[places, None])
-            senders = Groups(*map(self._ready, Groups.of(labels, int(read.sum()))))
+            senders = Groups(*map(self._upload, Groups.of(labels, int(read.sum()))))
         counts = [len(of_rank) for of_rank in by_rank]
-        transfers = Transfers(counts, self._ready(places), self._ready(np.flatnonzero(read)), senders)
-        return MicrobatchPlan(new_rows, self._ready(slot_of_id), transfers)
+        transfers = Transfers(counts, self._upload(places), self._upload(np.flatnonzero(read)), senders)
+        return MicrobatchPlan(new_rows, self._upload(slot_of_id), transfers)
 
-    def _ready(self, values: np.ndarray | Tensor) -> Tensor:
-        return ready_to_upload(values, self.device)
+    def _upload(self, values: np.ndarray | Tensor) -> Tensor:
+        return to_device(values, self.device)

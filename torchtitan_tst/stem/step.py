@@ -52,10 +52,10 @@ class Step:
     def __init__(
         self, serving: Serving, plan: StepPlan, address: tuple[Tensor, Tensor], gradients: Gradients | None
     ) -> None:
-        """`address` holds the touched ids and their coefficients, ready to upload."""
+        """`address` holds the touched ids and their coefficients, on the store's device."""
         self.serving, self.plan, self.gradients = serving, plan, gradients
         store = serving.store
-        self.ids, self.coefficients = (values.to(store.device, non_blocking=True) for values in address)
+        self.ids, self.coefficients = address
 
         def buffers(dtype: torch.dtype, device: torch.device) -> dict[int, Tensor]:
             shape = len(plan.touched), store.columns
@@ -65,7 +65,6 @@ class Step:
         self.in_place = plan.whole and store.clocks.min() == store.idle.step
         self.rows = {} if self.in_place else buffers(torch.float32, store.device)
         self.copies: dict[tuple[int, int], Copy] = {}
-        self.routes: list[Route] = []  # kept to the step's end, since a second CUDA stream reads them
         if serving.prefetcher is None:
             self.served = {layer: self._read(layer, slice(None)) for layer in store.layers}
             return
@@ -86,9 +85,8 @@ class Step:
     def fetch(self, ids: Tensor, number: int) -> dict[int, PendingLookup]:
         """The lookups of microbatch `number`, whose ids, or some of them, are `ids: (…, bag)`."""
         serving, microbatch = self.serving, self.plan.microbatches[number]
-        route = Route(microbatch.transfers, serving.layout, serving.width, serving.device)
-        self.routes.append(route)
-        slots = microbatch.slot_of_id.to(serving.device, non_blocking=True)[ids.reshape(-1, ids.shape[-1])]
+        route = Route(microbatch.transfers, serving.layout, serving.width)
+        slots = microbatch.slot_of_id[ids.reshape(-1, ids.shape[-1])]
         torch._assert_async((slots >= 0).all(), "fetch() got ids that expect() did not")
         readers = Groups.of(slots, route.received)
 

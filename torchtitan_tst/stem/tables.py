@@ -21,7 +21,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtitan_tst.devices import ready_to_upload, worker_thread
+from torchtitan_tst.devices import to_device, worker_thread
 from torchtitan_tst.stem import adamw
 from torchtitan_tst.stem.exchange import Layout
 from torchtitan_tst.stem.gradients import Gradients
@@ -170,7 +170,7 @@ class Tables:
 
     def _address(self, touched: np.ndarray) -> tuple[Tensor, Tensor]:
         device = self.store.device
-        return ready_to_upload(touched, device), ready_to_upload(self.store.coefficients(touched), device)
+        return to_device(touched, device), to_device(self.store.coefficients(touched), device)
 
     def _evaluate(self, ids: Tensor) -> dict[int, PendingLookup]:
         # On the planning thread too, which keeps the collectives in one order on all ranks.
