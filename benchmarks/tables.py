@@ -178,7 +178,7 @@ def exchanged(tokens: np.ndarray, ranks: int = 8, count: int = 16_384, width: in
 
 
 def planning(tokens: np.ndarray, ranks: int = 64, count: int = 32_768, steps: int = WARM_UP) -> Table:
-    """The CPU time of a `stem-1b` step's `expect`, `plan` and `fetch`. Its five tables have no columns, so no row is touched."""
+    """The time of `expect`, `plan` and `fetch` in a `stem-1b` step. Its five tables have no columns to read."""
     vocab, layers, main, waited, others = 128_256, range(5), [], [], []
     stream = batches(tokens, count, vocab)
     with first_of(ranks, stream, vocab) as layout:
