@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.measure import Table, seconds, show_time
-from torchtitan_tst.metrics_file import read_metrics
+from torchtitan_tst.runs.metrics_file import read_metrics
 
 RUN = "tst-demo/stem-200"
 COMMANDS = [
@@ -33,7 +33,7 @@ def suite(tokens: object) -> Iterator[Table]:
             where = Path(folder, "tst-demo" if "demo.toml" in command else "")
             run = partial(subprocess.run, [tst, *command.split()], cwd=where, check=True, capture_output=True)
             rows.append([f"`tst {command}`", show_time(seconds(run))])
-        lines = read_metrics(Path(folder, RUN))
+        lines = list(read_metrics(Path(folder, RUN)))
     for phase in ("superposition", "next_token"):
         first, *_, last = (line for line in lines if line["phase"] == phase)
         time = (last["seconds"] - first["seconds"]) / (last["step"] - first["step"])

@@ -22,10 +22,10 @@ from typing import Any, Literal
 
 import tyro
 
-from torchtitan_tst.data.documents import batched, read_documents
-from torchtitan_tst.data.files import find_text
+from torchtitan_tst.data.text.documents import batched, read_documents
+from torchtitan_tst.data.text.encoder import load_encoder, resolve_tokenizer
+from torchtitan_tst.data.text.files import find_text
 from torchtitan_tst.data.tokenize import tokenize
-from torchtitan_tst.data.tokenizer import load_encoder, resolve_tokenizer
 
 LENGTH, BAG, BATCH = 4096, 6, 8
 MEGABYTES = 50
@@ -66,8 +66,8 @@ def drain(batches: Iterable[Any], count: int) -> float:
 def ours(config: Any, tokenizer: Any, count: int, switch_step: int = 10**9) -> Callable[[], float]:
     from torchtitan.hf_datasets.text_datasets import build_text_dataloader
 
-    from torchtitan_tst.data.plan import ReadPlan
-    from torchtitan_tst.titan.rows import train_rows
+    from torchtitan_tst.data.loading.plan import ReadPlan
+    from torchtitan_tst.hosts.titan_toml.data.rows import train_rows
 
     plan = ReadPlan(LENGTH, BATCH, count, switch_step, BAG)
     fresh = {
@@ -152,11 +152,11 @@ def scale(work: Path) -> None:
     from tokenizers import Tokenizer, models
 
     from torchtitan_tst.data.config import Data
-    from torchtitan_tst.data.loader import RowLoader
-    from torchtitan_tst.data.plan import ReadPlan
-    from torchtitan_tst.data.sources import open_sources
-    from torchtitan_tst.data.state import LoaderState
-    from torchtitan_tst.data.tokenizer import BatchEncoder
+    from torchtitan_tst.data.loading.loader import RowLoader
+    from torchtitan_tst.data.loading.plan import ReadPlan
+    from torchtitan_tst.data.loading.sources import open_sources
+    from torchtitan_tst.data.loading.state import LoaderState
+    from torchtitan_tst.data.text.encoder import BatchEncoder
 
     def resident() -> float:
         return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20

@@ -13,9 +13,9 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from torchtitan_tst.data.files import find_shards
-from torchtitan_tst.data.formats import open_shard
-from torchtitan_tst.data.shards import ShardSet
+from torchtitan_tst.data.shards.formats import open_shard
+from torchtitan_tst.data.shards.shard_set import ShardSet
+from torchtitan_tst.data.text.files import find_shards
 from torchtitan_tst.devices import SPARE_BLOCKS
 
 K = TypeVar("K", bound=Hashable)

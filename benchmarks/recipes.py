@@ -11,8 +11,8 @@ from torchtitan.protocols.train_spec import register_train_spec
 
 from benchmarks.head import bag_loop
 from torchtitan_tst import fold
-from torchtitan_tst.titan.rows import train_rows
-from torchtitan_tst.titan.run import Run
+from torchtitan_tst.hosts.titan_toml.data.rows import train_rows
+from torchtitan_tst.hosts.titan_toml.run import Run
 
 
 class MeanEmbedding(nn.Embedding):

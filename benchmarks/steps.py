@@ -45,13 +45,12 @@ def serve(pipe: Connection, flags: list[str], ours: bool) -> None:
 
     from benchmarks import recipes
     from torchtitan_tst import plugin  # noqa: F401
-    from torchtitan_tst.stop import StopRequest
-    from torchtitan_tst.titan import config, registry, run, trainer
+    from torchtitan_tst.hosts.titan_toml import config, registry, run
 
     logger.setLevel("ERROR")
     job = config.load_config(flags)
     if ours:
-        subject = trainer.Trainer(job, StopRequest())
+        subject = train.Trainer(job)
     else:
         plan = run.Run.plan(job, registry.extended_spec(job).builder.stock, 1)
         stock = JobConfig(**{section.name: getattr(job, section.name) for section in fields(JobConfig)})

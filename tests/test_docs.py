@@ -15,8 +15,8 @@ import tyro
 
 from tests.runs import ROOT
 from torchtitan_tst.cli import COMMANDS
-from torchtitan_tst.titan.config import load_config
-from torchtitan_tst.titan.sections import JobConfig
+from torchtitan_tst.hosts.titan_toml.config import load_config
+from torchtitan_tst.runs.sections import JobConfig
 
 PAGES = {path: path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 
@@ -32,7 +32,7 @@ def blocks(language):
 @pytest.mark.parametrize("block", blocks("toml"))
 def test_toml_examples_load(block, tmp_path):
     if "config" in tomllib.loads(block):  # a sweep file
-        from torchtitan_tst.studies.sweep_file import read_sweep
+        from torchtitan_tst.studies.sweep.file import read_sweep
 
         (tmp_path / "run.toml").touch()
         (tmp_path / "sweep.toml").write_text(block)

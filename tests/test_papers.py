@@ -7,8 +7,8 @@ import pytest
 
 from tests.runs import ROOT
 from torchtitan_tst import plugin  # noqa: F401
-from torchtitan_tst.titan.memory import on_device
-from torchtitan_tst.titan.rehearsal import rehearse
+from torchtitan_tst.hosts.titan_toml.dry_run import dry_run
+from torchtitan_tst.hosts.titan_toml.model.memory import on_device
 
 PAGE = (ROOT / "docs/papers.md").read_text()
 MODELS = {
@@ -31,7 +31,7 @@ def build(assets):
             "--validation.seq_len=64",
             f"--data.validation={assets}/held-out",
         ]
-        plan = rehearse([*args, *shlex.split(flags)], gpus or int(MODELS[name][0]), gpu_gib * GIB)
+        plan = dry_run([*args, *shlex.split(flags)], gpus or int(MODELS[name][0]), gpu_gib * GIB)
         return plan
 
     return build

@@ -1,17 +1,35 @@
 """Process groups and barriers that behave the same on GPUs and on CPUs."""
 
+from collections.abc import Callable
 from datetime import timedelta
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from torchtitan_tst.errors import UsageError
 
+T = TypeVar("T")
+
 
 def barrier() -> None:
     """Wait for all ranks. Left to itself, NCCL guesses a rank's GPU from its global number, and can hang."""
     on_gpu = "nccl" in dist.get_backend()
     dist.barrier(device_ids=[torch.cuda.current_device()] if on_gpu else None)  # noqa: TID251
+
+
+def on_first_rank(work: Callable[[], T]) -> T:
+    """Do something once, while all ranks wait. Each gets its result, or its `UsageError`."""
+    outcome: list[Any] = [None]
+    if dist.get_rank() == 0:
+        try:
+            outcome = [work()]
+        except UsageError as error:
+            outcome = [error]
+    dist.broadcast_object_list(outcome, src=0)
+    if isinstance(outcome[0], UsageError):
+        raise outcome[0]
+    return outcome[0]
 
 
 def group_like(

@@ -4,7 +4,12 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 from typing import NoReturn
+
+from torchtitan_tst.files import write_whole
+
+ERROR_FILE = "TST_ERROR_FILE"  # set by our launcher, which shows what a rank writes there once all have ended
 
 
 class UsageError(ValueError):
@@ -12,7 +17,12 @@ class UsageError(ValueError):
 
 
 def exit_with(error: UsageError) -> NoReturn:
-    """End a rank, with one message for each host. The launcher ends the other ranks while they wait their turn."""
+    """End a rank, with one message for each host."""
+    if path := os.environ.get(ERROR_FILE):
+        if not os.path.exists(path):
+            write_whole(Path(path), str(error).encode())
+        sys.exit(1)
+    # torchrun ends the other ranks while they wait their turn.
     if os.environ.get("LOCAL_RANK", "0") != "0":
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         time.sleep(10)

@@ -14,8 +14,8 @@ from torchtitan.config import JobConfig
 from torchtitan.hf_datasets.text_datasets import build_text_dataloader
 
 from torchtitan_tst.data.config import Data
-from torchtitan_tst.titan.resume import SavedState
-from torchtitan_tst.titan.rows import train_rows
+from torchtitan_tst.hosts.titan_toml.data.rows import train_rows
+from torchtitan_tst.runs.checkpoint import SavedState
 
 VOCAB = 1024
 

@@ -11,8 +11,8 @@ import pytest
 import zstandard
 from datasets import Dataset
 
-from torchtitan_tst.data import documents
-from torchtitan_tst.data.files import find_text
+from torchtitan_tst.data.text import documents
+from torchtitan_tst.data.text.files import find_text
 from torchtitan_tst.errors import UsageError
 
 TEXTS = ["one", "東京\u2028naïve 🙂", "two\r\nlines", "x"]

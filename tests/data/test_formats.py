@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from tests.data.support import VOCAB, job, make_documents, open_rows
-from torchtitan_tst.data.files import find_shards
-from torchtitan_tst.data.formats import open_shard
-from torchtitan_tst.data.megatron import ShardWriter
-from torchtitan_tst.data.plan import ReadPlan
-from torchtitan_tst.data.shards import ShardSet
-from torchtitan_tst.data.tokenizer import load_encoder
+from torchtitan_tst.data.loading.plan import ReadPlan
+from torchtitan_tst.data.shards.formats import open_shard
+from torchtitan_tst.data.shards.megatron import ShardWriter
+from torchtitan_tst.data.shards.shard_set import ShardSet
+from torchtitan_tst.data.text.encoder import load_encoder
+from torchtitan_tst.data.text.files import find_shards
 from torchtitan_tst.errors import UsageError
 
 DOCUMENTS = [[5, 6, 7, 1], [300, 1], [999, 0, 42, 43, 44, 1]]

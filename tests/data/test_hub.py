@@ -30,8 +30,8 @@ configs:
 SCRIPT = """
 import sys, datasets.config
 datasets.config.USE_PARQUET_EXPORT = False  # That would call another host.
-from torchtitan_tst.data.files import find_text
-from torchtitan_tst.data.stream import FileTexts
+from torchtitan_tst.data.text.files import find_text
+from torchtitan_tst.data.loading.stream import FileTexts
 from torchtitan_tst.data.tokenize import tokenize
 from torchtitan_tst.errors import UsageError
 

@@ -13,9 +13,9 @@ import pytest
 import torch
 
 from tests.data.support import checkpoint, job, open_rows, run, same
-from torchtitan_tst.data.plan import ReadPlan
+from torchtitan_tst.data.loading.plan import ReadPlan
 from torchtitan_tst.errors import UsageError
-from torchtitan_tst.titan.rows import check_data
+from torchtitan_tst.hosts.titan_toml.data.rows import check_data
 
 PLAN = ReadPlan(seq_len=3, rows_per_step=4, steps=20, switch_step=5, span=3)
 

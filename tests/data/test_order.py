@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchtitan_tst.data.mix import Mix
-from torchtitan_tst.data.order import RowOrder, permute
-from torchtitan_tst.data.skips import Skips
+from torchtitan_tst.data.loading.mix import Mix
+from torchtitan_tst.data.loading.order import RowOrder, permute
+from torchtitan_tst.data.loading.skips import Skips
 from torchtitan_tst.errors import UsageError
 
 

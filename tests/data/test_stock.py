@@ -12,7 +12,7 @@ from torchtitan.hf_datasets import DatasetConfig
 from torchtitan.hf_datasets.text_datasets import DATASETS, build_text_dataloader
 
 from tests.data.support import checkpoint, job, open_rows, run, same
-from torchtitan_tst.data.plan import ReadPlan
+from torchtitan_tst.data.loading.plan import ReadPlan
 from torchtitan_tst.errors import UsageError
 
 pytestmark = pytest.mark.usefixtures("small_chunks")

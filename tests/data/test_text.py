@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from tests.data.support import checkpoint, job, open_rows, run, same, stock_tokens, write_jsonl
-from torchtitan_tst.data.plan import ReadPlan
+from torchtitan_tst.data.loading.plan import ReadPlan
 from torchtitan_tst.errors import UsageError
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
@@ -69,7 +69,7 @@ def test_other_ranks_or_other_text_are_refused(text_folder, stock_tokenizer, tmp
 
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet", "arrow"])
 def test_epochs_are_estimated_from_a_sample(documents, stock_tokenizer, tmp_path, monkeypatch, suffix):
-    monkeypatch.setattr("torchtitan_tst.data.sources.CHUNK", 50_000)
+    monkeypatch.setattr("torchtitan_tst.data.loading.sources.CHUNK", 50_000)
     path, table = tmp_path / f"a.{suffix}", pa.table({"text": documents * 20})
     if suffix == "jsonl":
         write_jsonl(path, documents * 20)
@@ -89,7 +89,7 @@ def test_a_wrong_field_is_met_at_construction(text_folder, stock_tokenizer):
 
 
 def test_a_late_broken_line_stops_the_run_with_its_place(documents, stock_tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setattr("torchtitan_tst.data.sources.CHUNK", 2000)
+    monkeypatch.setattr("torchtitan_tst.data.loading.sources.CHUNK", 2000)
     with write_jsonl(tmp_path / "a.jsonl", documents).open("a") as file:
         file.write("oops")
     rows = open_rows(job(train=[tmp_path]), stock_tokenizer, PLAN)

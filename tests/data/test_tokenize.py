@@ -14,11 +14,11 @@ from tokenizers import Tokenizer, models
 from tests.data.support import folder_tokens, job, open_rows, stock_tokens, write_jsonl
 from torchtitan_tst.cli.tokenize import main
 from torchtitan_tst.data import parts
-from torchtitan_tst.data.formats import open_shard
-from torchtitan_tst.data.manifest import read_manifest
-from torchtitan_tst.data.plan import ReadPlan
+from torchtitan_tst.data.loading.plan import ReadPlan
+from torchtitan_tst.data.shards.formats import open_shard
+from torchtitan_tst.data.shards.manifest import read_manifest
+from torchtitan_tst.data.text.encoder import BatchEncoder
 from torchtitan_tst.data.tokenize import tokenize
-from torchtitan_tst.data.tokenizer import BatchEncoder
 from torchtitan_tst.errors import UsageError
 
 PLAN = ReadPlan(15, 2, 1)

@@ -9,12 +9,12 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 from torchtitan.components.tokenizer import HuggingFaceTokenizer
 
 from tests.data.support import make_documents
-from torchtitan_tst.data import tokenizer as module
-from torchtitan_tst.data.documents import read_documents
-from torchtitan_tst.data.files import find_text
-from torchtitan_tst.data.tokenizer import load_encoder, resolve_tokenizer
+from torchtitan_tst.data.text import encoder as module
+from torchtitan_tst.data.text.documents import read_documents
+from torchtitan_tst.data.text.encoder import load_encoder, resolve_tokenizer
+from torchtitan_tst.data.text.files import find_text
 from torchtitan_tst.errors import UsageError
-from torchtitan_tst.titan.rows_tokenizer import as_encoder
+from torchtitan_tst.hosts.titan_toml.data.tokenizer import as_encoder
 
 TEXTS = ["a", "", "tea <s> and </s> <new> again", " 東京、naïve\r\n\n🙂 "]
 BOTH = {"bos_token": "<s>", "eos_token": "</s>"}

@@ -66,9 +66,9 @@ class PaperFeedForward(nn.Module):
 def training_model(train, kind):
     """From ids to logits: stock TorchTitan, with the weights and tables that the trainer itself settled."""
     from torchtitan_tst import plugin  # noqa: F401
-    from torchtitan_tst.titan.config import load_config
-    from torchtitan_tst.titan.flavors import model_args_for
-    from torchtitan_tst.titan.registry import extended_spec
+    from torchtitan_tst.hosts.titan_toml.config import load_config
+    from torchtitan_tst.hosts.titan_toml.model.flavors import model_args_for
+    from torchtitan_tst.hosts.titan_toml.registry import extended_spec
 
     run = run_of(train, kind, WEIGHTS_ONLY if "stem" in kind else None)
     config = load_config(train.args(run.folder, {**BASE, **KINDS[kind], "training.seq_len": 32}))

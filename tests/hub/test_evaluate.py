@@ -9,10 +9,10 @@ from lm_eval.tasks._yaml_loader import load_yaml
 from tests.hub.support import BASE, STEPS, export_of, write_split
 from torchtitan_tst.cli import eval as command
 from torchtitan_tst.errors import UsageError
-from torchtitan_tst.hub.evaluate import evaluate, scores
+from torchtitan_tst.evaluation.evaluate import evaluate, scores
+from torchtitan_tst.evaluation.tasks import SUITES, expand, task_manager
 from torchtitan_tst.hub.load import load
 from torchtitan_tst.hub.options import Loading
-from torchtitan_tst.hub.tasks import SUITES, expand, task_manager
 
 
 def plain_lm_eval(model_args, files, **options):

@@ -26,7 +26,7 @@ from tests.hub.support import (
     training_model,
 )
 from torchtitan_tst.cli import export as command
-from torchtitan_tst.data.tokenizer import load_encoder
+from torchtitan_tst.data.text.encoder import load_encoder
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.hub.export import export
 from torchtitan_tst.hub.files import write_weights

@@ -9,10 +9,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.hub.support import assert_close, logits_of
 from torchtitan_tst.errors import UsageError
+from torchtitan_tst.hosts.titan_toml.config import load_config
+from torchtitan_tst.hosts.titan_toml.model.flavors import model_args_for
 from torchtitan_tst.hub.export import export
 from torchtitan_tst.hub.load import load
-from torchtitan_tst.titan.config import load_config
-from torchtitan_tst.titan.flavors import model_args_for
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 STILL = {"optimizer.lr": 0, "training.steps": 1}

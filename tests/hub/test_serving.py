@@ -19,9 +19,9 @@ from torchtitan_tst.hub.export import export
 from torchtitan_tst.hub.generate import generate
 from torchtitan_tst.hub.load import load, read_tables
 from torchtitan_tst.hub.options import Loading
-from torchtitan_tst.stem import compress
-from torchtitan_tst.stem.cache import LeastFrequentlyUsed, LeastRecentlyUsed
-from torchtitan_tst.stem.serving import ServedTables
+from torchtitan_tst.stem.serving import compress
+from torchtitan_tst.stem.serving.cache import LeastFrequentlyUsed, LeastRecentlyUsed
+from torchtitan_tst.stem.serving.tables import ServedTables
 
 TABLES = {layer: torch.randn(200, 4, generator=torch.Generator().manual_seed(layer)) for layer in (1, 3)}
 ROW_BYTES = 2 * 4 * 4

@@ -18,9 +18,9 @@ def sweep_file(tiny_config, tmp_path):
 @pytest.fixture
 def plan(sweep_file, tmp_path):
     """A sweep's jobs, as `tst sweep` would plan them now."""
-    from torchtitan_tst.studies.branches import plan_jobs
-    from torchtitan_tst.studies.resolve import resolve
-    from torchtitan_tst.studies.sweep_file import read_sweep
+    from torchtitan_tst.studies.sweep.branches import plan_jobs
+    from torchtitan_tst.studies.sweep.file import read_sweep
+    from torchtitan_tst.studies.sweep.resolve import resolve
 
     out = tmp_path / "runs"
     return lambda text, *flags: plan_jobs(resolve(read_sweep(sweep_file(text)), list(flags), 1, out), out)

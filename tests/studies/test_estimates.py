@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchtitan_tst.studies.estimates import Bounded, Estimate, Ladder
+from torchtitan_tst.studies.report.estimates import Bounded, Estimate, Ladder
 
 COSTS = st.lists(st.integers(1, 60), min_size=3, max_size=6, unique=True).map(lambda n: [1e15 * k for k in n])
 

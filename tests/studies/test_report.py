@@ -13,8 +13,8 @@ import pytest
 from tests.studies.laws import FLOPS, law
 from torchtitan_tst.cli.report import main
 from torchtitan_tst.errors import UsageError
-from torchtitan_tst.studies import compare, tables
-from torchtitan_tst.studies.outcome import read_outcome, read_outcomes
+from torchtitan_tst.studies.report import compare, tables
+from torchtitan_tst.studies.report.outcome import read_outcome, read_outcomes
 
 TABLES = {"layers": [1], "mode": "up"}
 

@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from tests.runs import Result, wait_until
 from tests.test_slurm import slurm  # noqa: F401
 from torchtitan_tst.errors import UsageError
-from torchtitan_tst.studies.outcome import read_outcome, read_outcomes
-from torchtitan_tst.studies.queue import RUN_FILE
+from torchtitan_tst.studies.report.outcome import read_outcome, read_outcomes
 from torchtitan_tst.studies.slurm import chains
+from torchtitan_tst.studies.sweep.queue import RUN_FILE
 
 TST = [sys.executable, "-m", "torchtitan_tst"]
 TREE = """
@@ -88,8 +88,8 @@ def test_runs_share_steps_only_while_torchtitans_schedules_agree(pair):
     from torchtitan.components.lr_scheduler import build_lr_schedulers
     from torchtitan.config.job_config import LRScheduler
 
-    from torchtitan_tst.studies.branches import common_steps
-    from torchtitan_tst.titan.folder import lr_phases
+    from torchtitan_tst.hosts.titan_toml.describe import lr_phases
+    from torchtitan_tst.studies.sweep.branches import common_steps
 
     runs, factors = [], []
     for steps, values in pair:

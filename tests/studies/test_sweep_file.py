@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchtitan_tst.errors import UsageError
-from torchtitan_tst.studies.recipe import flatten
-from torchtitan_tst.studies.sweep_file import read_sweep, to_toml
+from torchtitan_tst.runs.description import flatten
+from torchtitan_tst.studies.sweep.file import read_sweep, to_toml
 
 SCALARS = st.booleans() | st.integers(-(2**63), 2**63 - 1) | st.floats(allow_nan=False) | st.text()
 NAMES = st.text(min_size=1).filter(lambda name: "." not in name)

@@ -11,7 +11,8 @@ from torch._dynamo.utils import counters
 from torch._inductor.graph import GraphLowering
 
 from torchtitan_tst import train
-from torchtitan_tst.titan.trainer import Trainer
+from torchtitan_tst.hosts.titan_toml.trainer import Trainer
+from torchtitan_tst.runs.lifecycle import Lifecycle
 
 steps, code, train_step = [], [], Trainer.train_step
 
@@ -35,9 +36,9 @@ def counted_step(trainer, batches):
 
 
 Trainer.train_step = counted_step
-Trainer._agree = lambda trainer, health, agree=Trainer._agree: agree(
-    trainer, health.nan_to_num()
-)  # no real ranks
+after_step = Lifecycle.after_step
+# A fake group's collectives return whatever was in memory.
+Lifecycle.after_step = lambda lifecycle, step, health: after_step(lifecycle, step, health.nan_to_num())
 GraphLowering.save_output_code = code.append
 train.main(sys.argv[1:])
 Path(os.environ["COUNTS"]).write_text(json.dumps({"steps": steps, "code": code}))

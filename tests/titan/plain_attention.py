@@ -14,8 +14,8 @@ from torchtitan.models import attention
 from torchtitan.models.llama3.infra import parallelize as llama
 from torchtitan.models.qwen3.infra import parallelize as qwen
 
+from torchtitan_tst.hosts.titan_toml.fixes import cpu
 from torchtitan_tst.plugin import JobConfig  # noqa: F401
-from torchtitan_tst.titan import cpu
 
 
 def attend(q, k, v, allowed, scale):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from torchtitan.models import llama3, qwen3
 from torchtitan.train import Trainer, main
 
-from torchtitan_tst.titan import cpu
+from torchtitan_tst.hosts.titan_toml.fixes import cpu
 
 for flavors in (llama3.llama3_args, qwen3.qwen3_args):
     flavors["tiny"] = replace(flavors["debugmodel"], dim=32, n_layers=2, vocab_size=300)

@@ -8,8 +8,9 @@ from torchtitan.models.llama3.model.model import precompute_freqs_cis
 
 from tests.titan.test_config import plan
 from tests.titan.test_layouts import MODELS
-from torchtitan_tst.titan import projections, rope
-from torchtitan_tst.titan.spec import build_model
+from torchtitan_tst.hosts.titan_toml.fixes import rope
+from torchtitan_tst.hosts.titan_toml.model import projections
+from torchtitan_tst.hosts.titan_toml.spec import build_model
 
 
 @given(
@@ -39,7 +40,7 @@ def test_a_compiled_block_computes_what_the_eager_one_does(tiny_config, model, b
     graphs = []
 
     def backend(module, inputs):
-        projections.JoinProjections()(module.graph)
+        projections.join_projections(module.graph)
         module.recompile()
         graphs.append(module)
         return module
@@ -94,7 +95,7 @@ def on_a_changed_input(a, b, x):
 @pytest.mark.parametrize("model", [in_fp32, without_a_gradient, changed_in_place, on_a_changed_input])
 def test_projections_that_differ_in_more_than_their_weights_stay_apart(model):
     def backend(module, inputs):
-        projections.JoinProjections()(module.graph)
+        projections.join_projections(module.graph)
         module.recompile()
         assert module.code.count("_nn.linear(") == 2
         return module

@@ -6,15 +6,15 @@ import pytest
 from tests.runs import STOCK, flags
 from torchtitan_tst import plugin  # noqa: F401
 from torchtitan_tst.errors import UsageError
+from torchtitan_tst.hosts.titan_toml.dry_run import dry_run
+from torchtitan_tst.hosts.titan_toml.spec import build_model
 from torchtitan_tst.stem.config import choose_layers
-from torchtitan_tst.titan.rehearsal import rehearse
-from torchtitan_tst.titan.spec import build_model
 
 TP, PP = "parallelism.tensor_parallel_degree", "parallelism.pipeline_parallel_degree"
 
 
 def plan(config, settings=None, gpus=1, gpu_bytes=2**36):
-    rehearsal = rehearse(flags({"job.config_file": config, **(settings or {})}), gpus, gpu_bytes)
+    rehearsal = dry_run(flags({"job.config_file": config, **(settings or {})}), gpus, gpu_bytes)
     if rehearsal.problems:
         raise UsageError("\n".join(rehearsal.problems))
     return rehearsal

@@ -12,8 +12,8 @@ import torch
 
 from tests.runs import ROOT
 from tests.test_papers import GIB, MODELS
-from torchtitan_tst.titan.memory import on_device
-from torchtitan_tst.titan.rehearsal import rehearse
+from torchtitan_tst.hosts.titan_toml.dry_run import dry_run
+from torchtitan_tst.hosts.titan_toml.model.memory import on_device
 
 pytestmark = [pytest.mark.gpu, pytest.mark.counts]
 
@@ -39,7 +39,7 @@ def count(assets, tmp_path_factory):
             *("--data.no-check-tokenizer", "--checkpoint.no-enable", "--validation.no-enable"),
             *(f"--training.steps={STEPS}", *flags),
         ]
-        planned = on_device(rehearse(args, gpus, 178 * GIB).memory)
+        planned = on_device(dry_run(args, gpus, 178 * GIB).memory)
         if planned > 0.9 * torch.cuda.get_device_properties(0).total_memory:
             pytest.skip("needs a GPU with more memory")
         env = {**os.environ, "NGPU": str(gpus), "LOCAL_RANK": "0", "COUNTS": str(folder / "counts.json")}

@@ -102,7 +102,7 @@ def test_mode_add_starts_as_the_dense_model_that_it_upgrades(train):
 
 def test_more_steps_and_new_data_do_not_go_back_into_superposition(train, assets, tmp_path):
     folder = killed_after(train.once(EVERY_STEP), 4, tmp_path)
-    longer = {"superposition.ratio": 0.75, "training.steps": 8, "data.train": assets / "held-out"}
+    longer = {"training.steps": 8, "data.train": assets / "held-out"}
     assert "data" in train.error(longer, folder=folder)
     run = train({**longer, "checkpoint.exclude_from_loading": "dataloader"}, folder=folder)
     assert run.column("phase") == ["superposition"] * 3 + ["next_token"] * 5

@@ -26,11 +26,14 @@ def test_the_switch_hook_runs_once_on_each_rank_between_the_phases(train, tmp_pa
     assert sorted(map(json.loads, (tmp_path / "calls").read_text().splitlines())) == [[0, 3, 3], [1, 3, 3]]
 
 
-@pytest.mark.parametrize("how", ["one rank", "stop file"])
-def test_a_stop_request_saves_one_step_on_all_ranks(train, how):
-    job = train.start(
-        {**LONG, "checkpoint.async_mode": "async" if how == "stop file" else "disabled"}, nproc=2
-    )
+@pytest.mark.parametrize(("how", "entry"), [("one rank", OURS), ("stop file", STOCK)])
+def test_a_stop_request_saves_one_step_on_all_ranks(train, how, entry):
+    settings = {
+        **LONG,
+        "checkpoint.enable": True,
+        "checkpoint.async_mode": "async" if how == "stop file" else "disabled",
+    }
+    job = train.start(settings, nproc=2, entry=entry)
     wait_until(lambda: Result(job.folder).lines)
     if how == "stop file":
         (job.folder / "STOP").touch()
@@ -49,8 +52,17 @@ def test_a_signal_before_the_first_step_ends_the_run_cleanly(train):
     assert stopped.code == 0 and "Stopped on request after step 0" in stopped.log
 
 
-@pytest.mark.parametrize("launcher", [pytest.param("torchrun", marks=pytest.mark.slow), "tst train"])
-def test_sigterm_to_the_launcher_saves(train, tmp_path, launcher):
+@pytest.mark.parametrize(
+    ("launcher", "number"),
+    [
+        pytest.param("torchrun", signal.SIGTERM, marks=pytest.mark.slow),
+        pytest.param("torchrun", signal.SIGKILL, marks=pytest.mark.slow),
+        pytest.param("tst train", signal.SIGTERM, marks=pytest.mark.slow),
+        pytest.param("tst train", signal.SIGHUP, marks=pytest.mark.slow),  # a closed terminal
+        ("tst train", signal.SIGKILL),
+    ],
+)
+def test_the_ranks_save_and_end_with_their_launcher(train, tmp_path, launcher, number):
     args = train.args(tmp_path, ENDLESS)
     command = {
         "torchrun": [*TORCHRUN, *ONE_HOST, "--nproc-per-node=2", "-m", OURS, *args],
@@ -61,9 +73,10 @@ def test_sigterm_to_the_launcher_saves(train, tmp_path, launcher):
         try:
             wait_until(lambda: len(run.lines) > 4)
         finally:
-            process.terminate()
+            process.send_signal(number)
+    wait_until(lambda: subprocess.run(["pgrep", "-f", str(tmp_path)], stdout=subprocess.DEVNULL).returncode)
     assert run.saved == [3, run.column("step")[-1]]
-    assert process.returncode == 0 or launcher == "torchrun"  # torchrun reports any signal as a failure
+    assert process.returncode == 0 or launcher == "torchrun" or number == signal.SIGKILL
 
 
 def test_two_torchrun_agents_train_as_two_nodes(train, tmp_path):
@@ -74,20 +87,22 @@ def test_two_torchrun_agents_train_as_two_nodes(train, tmp_path):
     Result(tmp_path).assert_close_to(train.once({"stem.layers": "1/2"}))
 
 
-def test_a_bad_gradient_stops_the_run_before_the_update(train, tmp_path):
-    settings = {**FAULTS, "checkpoint.interval": 1, "checkpoint.keep_latest_k": 2}
-    assert "not finite at step 4" in train.error(
-        settings, nproc=2, folder=tmp_path, env={"NAN_GRADIENT": "1"}
-    )
+@pytest.mark.parametrize("entry", [OURS, STOCK])
+def test_a_bad_gradient_stops_the_run_and_is_never_saved(train, tmp_path, entry):
+    settings = {**FAULTS, "checkpoint.enable": True, "checkpoint.interval": 1, "checkpoint.keep_latest_k": 2}
+    message = train.error(settings, nproc=2, folder=tmp_path, entry=entry, env={"NAN_GRADIENT": "1"})
+    assert "not finite at step 4" in message and "latest checkpoint is step 3" in message
     run = Result(tmp_path)
     assert run.saved == [2, 3] and all(tensor.isfinite().all() for tensor in run.state(3).values())
 
 
 def test_a_full_disk_leaves_the_previous_checkpoint_in_use(train, tmp_path):
     settings = {**FAULTS, "checkpoint.interval": 2}
-    assert "could not be saved" in train.error(settings, nproc=2, folder=tmp_path, env={"FULL_DISK": "1"})
+    message = train.error(settings, nproc=2, folder=tmp_path, env={"FULL_DISK": "1"})
+    assert "quota is full" in message and "latest checkpoint is step 3" in message
     assert Result(tmp_path).saved == [2, 3]
     resumed = train(settings, nproc=2, folder=tmp_path)
+    assert "which an interrupted save had left" in resumed.log
     assert "Training starts at step 4" in resumed.log and resumed.curves == train.once(nproc=2).curves
 
 
@@ -112,8 +127,7 @@ def test_a_linked_checkpoint_folder_never_means_random_weights(train, tmp_path):
     settings = {"checkpoint.enable": True, "checkpoint.initial_load_path": train.once().checkpoint(6)}
     (tmp_path / "scratch").mkdir()
     (tmp_path / "checkpoint").symlink_to("scratch")
-    assert "skipped the initial weights" in train.error(settings, folder=tmp_path, entry=STOCK)
-    assert train(settings, folder=tmp_path).curves == train.once(settings).curves
+    assert train(settings, folder=tmp_path, entry=STOCK).curves == train.once(settings).curves
 
 
 @pytest.mark.parametrize("kills", [3, pytest.param(20, marks=pytest.mark.slow)])

@@ -12,9 +12,9 @@ from torchtitan.models.llama3 import Transformer
 
 from tests.runs import STOCK
 from tests.titan.test_config import plan
-from torchtitan_tst.titan.batches import to_batch
-from torchtitan_tst.titan.rows import train_rows
-from torchtitan_tst.titan.spec import build_model
+from torchtitan_tst.hosts.titan_toml.data.batches import to_batch
+from torchtitan_tst.hosts.titan_toml.data.rows import train_rows
+from torchtitan_tst.hosts.titan_toml.spec import build_model
 
 
 def papers_recipe(run, weights, sides, s):

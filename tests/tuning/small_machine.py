@@ -6,8 +6,8 @@ import time
 
 import torch
 
+from torchtitan_tst.hosts.titan_toml.model.convert import BagModel
 from torchtitan_tst.plugin import JobConfig  # noqa: F401
-from torchtitan_tst.titan.model import BagModel
 
 forward = BagModel.forward
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import tyro
 
-from torchtitan_tst.allocation import interrupt_on_signals
 from torchtitan_tst.errors import UsageError
+from torchtitan_tst.runs.allocation import interrupt_on_signals
 
 
 @dataclass

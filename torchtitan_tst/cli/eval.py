@@ -35,7 +35,7 @@ def command(
         wandb: Also log the scores to the run's wandb run.
     """
     options = dict(locals())
-    from torchtitan_tst.hub.evaluate import evaluate
+    from torchtitan_tst.evaluation.evaluate import evaluate
 
     evaluate(**options)
 

@@ -1,6 +1,5 @@
 """`tst inspect MODEL --out tables.png` and `tst inspect MODEL --token " Spain"`"""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -56,8 +55,8 @@ def _show_tables(loaded: Any, text: tuple[str, ...], context: int, out: Path | N
     from torchtitan_tst.hub.plot import draw
     from torchtitan_tst.hub.sample import data_section, sample_rows
 
-    data = data_section(json.loads((loaded.run / "config.json").read_bytes())) if loaded.run else Data()
-    tokenizer = loaded.run / "tokenizer" if loaded.run else loaded.folder
+    data = data_section(loaded.saved.description) if loaded.saved else Data()
+    tokenizer = loaded.saved.tokenizer if loaded.saved else loaded.folder
     ids = sample_rows("--text", text or data.train, tokenizer, data, length=context, tokens=COUNTED_TOKENS)
     found, distinct = geometry(loaded, ids), distinct_rows(row_of_token(loaded)[ids])
 

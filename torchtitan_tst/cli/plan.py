@@ -31,13 +31,19 @@ def main(args: list[str]) -> None:
     from rich.table import Table
 
     from torchtitan_tst import plugin  # noqa: F401
-    from torchtitan_tst.titan.memory import on_device
-    from torchtitan_tst.titan.rehearsal import rehearse
+    from torchtitan_tst.hosts.titan_toml.config import load_config, run_folder
+    from torchtitan_tst.hosts.titan_toml.dry_run import dry_run
+    from torchtitan_tst.hosts.titan_toml.model.memory import on_device
+    from torchtitan_tst.runs.origin import finished_step
 
     logging.getLogger().setLevel(logging.ERROR)
-    plan = rehearse(
-        [f"--job.config_file={options.config}", *overrides], options.gpus, int(options.gpu_memory * GIB)
-    )
+    launch = [f"--job.config_file={options.config}", *overrides]
+    config = load_config(launch)
+    if step := finished_step(run_folder(config), config.checkpoint, config.training.steps):
+        return print(
+            f"{config.job.dump_folder} has already finished, at step {step}. A launch would do nothing."
+        )
+    plan = dry_run(launch, options.gpus, int(options.gpu_memory * GIB))
     run, dims, training = plan.run, plan.run.dims, plan.run.config.training
     end = run.after(max(training.steps, run.start.step))
     degrees = {name: getattr(dims, name) for name in ("dp_replicate", "dp_shard", "cp", "tp", "pp", "ep")}
@@ -64,8 +70,8 @@ def main(args: list[str]) -> None:
         table.add_row("", "Lower training.local_batch_size, or set activation_checkpoint.mode.")
     Console(markup=False, highlight=False, emoji=False).print(table)
     if run.config.evaluation.tasks and not plan.problems:
-        from torchtitan_tst.hub import after_training
+        from torchtitan_tst.evaluation import after_training
 
-        after_training.check(run.config)
+        after_training.check(run.config.evaluation)
     if plan.problems:
         raise UsageError("\n".join(plan.problems))

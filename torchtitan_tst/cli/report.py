@@ -30,18 +30,18 @@ class Report:
 
 def main(args: list[str]) -> None:
     options = tyro.cli(Report, args=args, prog="tst report")
-    from torchtitan_tst.studies import report
-    from torchtitan_tst.studies.compare import study
-    from torchtitan_tst.studies.outcome import read_outcomes
+    from torchtitan_tst.studies.report import render
+    from torchtitan_tst.studies.report.compare import study
+    from torchtitan_tst.studies.report.outcome import read_outcomes
 
-    wanted = [(options.out, report.page), (options.markdown, report.markdown), (options.png, report.picture)]
-    files = {path.resolve(): render for path, render in wanted if path}
+    wanted = [(options.out, render.page), (options.markdown, render.markdown), (options.png, render.picture)]
+    files = {path.resolve(): draw for path, draw in wanted if path}
     if not options.runs:
         raise UsageError("Name at least one run's dump folder, or a sweep's folder.")
     if len(files) < sum(path is not None for path, _ in wanted):
         raise UsageError("--out, --markdown and --png must name different files.")
     compared = study(read_outcomes(options.runs), options.baseline)
-    report.show(compared)
-    report.save({path: render(compared) for path, render in files.items()})
+    render.show(compared)
+    render.save({path: draw(compared) for path, draw in files.items()})
     for path in files:
         print(f"Saved {path}")

@@ -9,7 +9,7 @@ import tyro
 
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.studies import slurm
-from torchtitan_tst.studies.queue import Job, Queue
+from torchtitan_tst.studies.sweep.queue import Job, Queue
 
 
 @dataclass
@@ -46,9 +46,9 @@ def main(args: list[str]) -> None:
         raise UsageError("--slurm needs --nproc, the GPUs for each run, and takes no --jobs.")
     import torch
 
-    from torchtitan_tst.studies.branches import plan_jobs
-    from torchtitan_tst.studies.resolve import resolve
-    from torchtitan_tst.studies.sweep_file import read_sweep, whole_numbers
+    from torchtitan_tst.studies.sweep.branches import plan_jobs
+    from torchtitan_tst.studies.sweep.file import read_sweep, whole_numbers
+    from torchtitan_tst.studies.sweep.resolve import resolve
 
     logging.getLogger().setLevel(logging.ERROR)
     sweep, out, gpus = read_sweep(options.file), options.out.resolve(), torch.cuda.device_count()

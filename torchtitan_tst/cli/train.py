@@ -7,7 +7,7 @@ from pathlib import Path
 import tyro
 
 from torchtitan_tst.errors import UsageError
-from torchtitan_tst.launcher import ONE_MACHINE, launch
+from torchtitan_tst.runs.launch import ONE_MACHINE, launch
 
 
 @dataclass
@@ -44,6 +44,9 @@ def main(args: list[str]) -> None:
         f"--rdzv-endpoint={options.master}",
     )
     run = [f"--job.config_file={options.config}", *overrides]
-    with launch(run, options.nproc, machines if options.master else ONE_MACHINE) as process:
-        pass
+    try:
+        with launch(run, options.nproc, machines if options.master else ONE_MACHINE) as process:
+            pass
+    except UsageError as error:
+        sys.exit(f"error: {error}")  # as a rank says it under plain torchrun
     sys.exit(process.returncode)

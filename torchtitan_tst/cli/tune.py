@@ -8,8 +8,8 @@ from typing import Literal
 
 import tyro
 
-from torchtitan_tst.allocation import interrupt_on_signals
 from torchtitan_tst.errors import UsageError
+from torchtitan_tst.runs.allocation import interrupt_on_signals
 
 
 @dataclass

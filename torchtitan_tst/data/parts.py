@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from torchtitan_tst.data.background import map_ahead
-from torchtitan_tst.data.documents import TextFile, batched, read_documents
-from torchtitan_tst.data.manifest import PROGRESS
-from torchtitan_tst.data.megatron import ShardWriter
-from torchtitan_tst.data.tokenizer import Encoder
+from torchtitan_tst.data.shards.manifest import PROGRESS
+from torchtitan_tst.data.shards.megatron import ShardWriter
+from torchtitan_tst.data.text.background import map_ahead
+from torchtitan_tst.data.text.documents import TextFile, batched, read_documents
+from torchtitan_tst.data.text.encoder import Encoder
 from torchtitan_tst.files import write_json
 
 _BATCH = 2**20

@@ -12,21 +12,26 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torchtitan_tst.data import formats
-from torchtitan_tst.data.documents import TextFile
-from torchtitan_tst.data.files import find_text, refuse_repeats
-from torchtitan_tst.data.manifest import (
+from torchtitan_tst.data.parts import Job, Part, digest, split_into_parts
+from torchtitan_tst.data.shards import formats
+from torchtitan_tst.data.shards.manifest import (
     FILE,
     PROGRESS,
     VERSION,
     Manifest,
     read_manifest,
 )
-from torchtitan_tst.data.parts import Job, Part, digest, split_into_parts
-from torchtitan_tst.data.tokenizer import TOKENIZER_FILES, load_encoder, resolve_tokenizer
+from torchtitan_tst.data.text.documents import TextFile
+from torchtitan_tst.data.text.encoder import (
+    copy_tokenizer,
+    foreign_tokenizer,
+    load_encoder,
+    resolve_tokenizer,
+)
+from torchtitan_tst.data.text.files import find_text, refuse_repeats
 from torchtitan_tst.data.workers import run_in_processes
 from torchtitan_tst.errors import UsageError
-from torchtitan_tst.files import write_json, write_whole
+from torchtitan_tst.files import write_json
 
 
 def tokenize(
@@ -86,7 +91,7 @@ def tokenize(
     described = {"name": str(tokenizer), "fingerprint": encoder.fingerprint, "vocab_size": encoder.vocab_size}
     described |= {name: getattr(encoder, name) for name in ("bos_id", "eos_id", "prefix", "suffix")}
     try:
-        _claim(job, settings)
+        _claim(job, settings, tokenizer_folder)
         if min(processes, len(mine)) > 1:
             run_in_processes(mine, job, tokenizer_folder, min(processes, len(mine)), advance)
         else:
@@ -145,8 +150,8 @@ def _already_finished(job: Job, job_digest: str) -> list[Manifest]:
     return list(manifests.values()) if len(manifests) == len(job.folders) else []
 
 
-def _claim(job: Job, settings: dict[str, Any]) -> None:
-    """Mark the folders as unfinished, unless that would overwrite someone's tokens."""
+def _claim(job: Job, settings: dict[str, Any], tokenizer: Path) -> None:
+    """Mark the folders as unfinished, unless that would overwrite someone's tokens or tokenizer."""
     for folder in job.folders:
         # Look for shards first: another task may be starting at this moment, and marks before it writes.
         has_shards = any(path.suffix in formats.SUFFIXES for path in folder.glob("*"))
@@ -154,6 +159,13 @@ def _claim(job: Job, settings: dict[str, Any]) -> None:
         if not record.exists():
             if has_shards or (folder / FILE).exists():
                 raise UsageError(f"{folder} already holds token files or a manifest. Choose an empty folder.")
+            is_tokenizers_own = folder == tokenizer.resolve()
+            if foreign_tokenizer(folder / "tokenizer", tokenizer) or (
+                (folder / "config.json").exists() and not is_tokenizers_own
+            ):
+                raise UsageError(
+                    f"{folder} holds a config.json or a tokenizer/ of its own. Choose an empty folder."
+                )
         elif has_shards:
             saved = json.loads(record.read_bytes())
             if changed := [name for name, value in settings.items() if saved.get(name) != value]:
@@ -189,10 +201,7 @@ def _finish(job: Job, parts: Sequence[Part], blank: Manifest, tokenizer_folder: 
                 path.with_suffix(".bin").name not in manifest.shards
             ):  # Made from a file that has since changed.
                 path.unlink(missing_ok=True)
-        (folder / "tokenizer").mkdir(exist_ok=True)
-        for name in TOKENIZER_FILES:
-            if (tokenizer_folder / name).exists():
-                write_whole(folder / "tokenizer" / name, (tokenizer_folder / name).read_bytes())
+        copy_tokenizer(tokenizer_folder, folder / "tokenizer")
         manifest.write(folder)
         manifests.append(manifest)
     return manifests

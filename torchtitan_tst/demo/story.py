@@ -16,8 +16,8 @@ from torchtitan_tst import gpus
 from torchtitan_tst.data.tokenize import tokenize
 from torchtitan_tst.demo.corpus import library_sources, train_tokenizer, write_jsonl
 from torchtitan_tst.errors import UsageError
-from torchtitan_tst.launcher import launch
-from torchtitan_tst.metrics_file import read_metrics
+from torchtitan_tst.runs.launch import launch
+from torchtitan_tst.runs.metrics_file import last_metrics, read_metrics
 
 CONFIG = files(__package__).joinpath("demo.toml").read_text()
 CHARACTERS = 12_000_000
@@ -46,7 +46,7 @@ def run_demo(folder: Path, steps: int | None, stem: bool) -> None:
     logging.disable(logging.WARNING)  # transformers imports optional packages that warn of having no GPU
     from torchtitan_tst.hub.generate import generate
 
-    lines = read_metrics(run)
+    lines = list(read_metrics(run))
     _plot(lines, run / "loss.png")
     console.print(f"Held-out loss: {lines[-1]['val_loss']:.3f}, after {lines[-1]['tokens']:,} tokens.")
     console.print("A run this short shows how the method works. It is too short to gain from superposition.")
@@ -89,13 +89,11 @@ def _train(folder: Path, run: Path, flags: list[str], steps: int, console: Conso
         while running:
             time.sleep(0.5)
             running = job.poll() is None
-            for line in read_metrics(run)[-1:]:
+            if line := last_metrics(run):
                 state = f"{line['phase'].replace('_', '-'):>13}, loss {line['loss']:.2f}"
                 progress.update(bar, completed=line["step"], description=state)
     if job.returncode:
-        text = log.read_text(errors="replace")
-        cause = text.rpartition("\nerror: ")[2].splitlines()[0] if "\nerror: " in text else f"see {log}"
-        raise UsageError(f"Training failed: {cause}")
+        raise UsageError(f"Training failed. See {log}.")
     if not progress.finished:
         raise UsageError("Stopped and saved. The same command goes on from here.")
 

@@ -23,7 +23,7 @@ from torchtitan_tst.collectives import barrier, cpu_group_like
 from torchtitan_tst.doctor.finding import COLLECTIVES, DEVICES, FOLDER, KERNELS, VERSIONS, Finding
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.files import write_whole
-from torchtitan_tst.launcher import cores_per_rank
+from torchtitan_tst.runs.launch import cores_per_rank
 
 MARKER = "made-by-tst-doctor"
 SHOWN = ("torchtitan-tst", "torch", "triton", "torchtitan", "torchao", "transformers", "numpy")

@@ -7,7 +7,6 @@ from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
-from torchtitan_tst.allocation import in_allocation, run_on_all_ranks
 from torchtitan_tst.doctor import probe
 from torchtitan_tst.doctor.finding import (
     COLLECTIVES,
@@ -21,7 +20,8 @@ from torchtitan_tst.doctor.finding import (
 )
 from torchtitan_tst.doctor.training import check_training, first_error
 from torchtitan_tst.errors import UsageError
-from torchtitan_tst.launcher import count_gpus
+from torchtitan_tst.runs.allocation import in_allocation, run_on_all_ranks
+from torchtitan_tst.runs.launch import count_gpus
 
 PROBE_SECONDS = 240
 CPU_RANKS = 2  # so that the collectives have someone to talk to

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from torchtitan_tst.allocation import run_on_all_ranks
 from torchtitan_tst.demo.corpus import train_tokenizer
 from torchtitan_tst.doctor.finding import TRAINING, Finding
 from torchtitan_tst.errors import UsageError
-from torchtitan_tst.metrics_file import read_metrics
+from torchtitan_tst.runs.allocation import run_on_all_ranks
+from torchtitan_tst.runs.metrics_file import read_metrics
 
 STEPS, SWITCH, VOCAB = 8, 3, 320
 SECONDS = 300  # for one launch

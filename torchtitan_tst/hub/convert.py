@@ -10,8 +10,8 @@ from torch import Tensor
 from torchtitan_tst.files import write_json
 from torchtitan_tst.hub import files
 from torchtitan_tst.hub.remote import modeling_balanced_moe, modeling_stem
-from torchtitan_tst.stem import compress
-from torchtitan_tst.titan.saved_model import SavedModel
+from torchtitan_tst.hub.saved_model import SavedModel
+from torchtitan_tst.stem.serving import compress
 
 STEM_CLASSES = {"llama": modeling_stem.StemLlamaForCausalLM, "qwen3": modeling_stem.StemQwen3ForCausalLM}
 
@@ -38,7 +38,7 @@ def write_model(saved: SavedModel, folder: Path, form: Form = Form()) -> None:
         by_layer = [biases[layer].tolist() for layer in sorted(biases)]
         config["balance"] = {"version": modeling_balanced_moe.VERSION, "expert_bias": by_layer}
         config |= files.write_code(folder, modeling_balanced_moe.BalancedQwen3MoeForCausalLM)
-    ids = files.write_tokenizer(folder, saved.folder / "tokenizer")
+    ids = files.write_tokenizer(folder, saved.tokenizer)
     write_json(folder / "generation_config.json", ids)
     # As a model's setting, a padding id would freeze that token's embedding in fine-tuning.
     config |= {**ids, "pad_token_id": None, "torch_dtype": str(form.dtype).removeprefix("torch.")}

@@ -16,7 +16,7 @@ from torchtitan_tst.hub.convert import Form, write_model
 from torchtitan_tst.hub.load import load
 from torchtitan_tst.hub.options import Loading
 from torchtitan_tst.hub.sample import data_section, mean_loss, sample_rows
-from torchtitan_tst.titan.saved_model import SavedModel
+from torchtitan_tst.hub.saved_model import SavedModel
 
 COUNTED_TOKENS = 2**24
 
@@ -56,7 +56,7 @@ def export(
     out = Path(out).resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UsageError(f"{out} exists already. Choose another --out, or remove it.")
-    vocab, data = saved.hf_config()["vocab_size"], data_section(saved.config)
+    vocab, data = saved.hf_config()["vocab_size"], data_section(saved.description)
     if (table_bits is not None or table_rows is not None) and not saved.stem:
         raise UsageError(f"--table-bits and --table-rows need STEM tables, and {run_dir} has none.")
     if table_bits not in (None, 8) or not (table_rows is None or 0 < table_rows < vocab):
@@ -65,8 +65,8 @@ def export(
         raise UsageError("--shard-bytes and --held-out-tokens must be at least 1.")
 
     def sample(flag: str, entries: Sequence[str], tokens: int) -> torch.Tensor:
-        length = saved.config["training"]["seq_len"] + 1
-        return sample_rows(flag, entries, saved.folder / "tokenizer", data, length=length, tokens=tokens)
+        length = saved.description.seq_len + 1
+        return sample_rows(flag, entries, saved.tokenizer, data, length=length, tokens=tokens)
 
     form = Form(getattr(torch, dtype), shard_bytes)
     forms: dict[str, Form] = {dtype: form}

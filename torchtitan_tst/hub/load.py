@@ -13,10 +13,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Pretra
 from transformers.utils import logging
 
 from torchtitan_tst.errors import UsageError
+from torchtitan_tst.hub.convert import write_model
 from torchtitan_tst.hub.options import Loading
 from torchtitan_tst.hub.remote.modeling_balanced_moe import BalancedQwen3MoeForCausalLM
 from torchtitan_tst.hub.remote.modeling_stem import StemLlamaForCausalLM, StemQwen3ForCausalLM, StemTables
-from torchtitan_tst.stem.serving import ServedTables
+from torchtitan_tst.hub.saved_model import SavedModel
+from torchtitan_tst.runs.folder import is_run
+from torchtitan_tst.stem.serving.tables import ServedTables
 
 OWN_CLASSES: dict[str, Any] = {
     cls.config_class.model_type: cls
@@ -33,6 +36,7 @@ class Loaded:
     folder: Path | None  # of an export, which for a run is temporary
     run: Path | None = None
     step: int | None = None
+    saved: SavedModel | None = None
     edits: list[Any] = field(default_factory=list)  # their handles, in the order of `Loading.edits`
 
     @property
@@ -57,29 +61,18 @@ def load(model: str | Path, how: Loading | None = None) -> Loaded:
     how, name, path = how or Loading(), str(model), Path(model).expanduser()
     how.check()
     logging.disable_progress_bar()
-    if not _is_run(path):
+    if not is_run(path):
         if how.step is not None:
             raise UsageError(f"--step chooses a checkpoint of a run folder, which {name} is not.")
         return _open(str(path) if path.exists() else name, name, how)
-
-    from torchtitan_tst.hub.convert import write_model  # these import TorchTitan
-    from torchtitan_tst.titan.saved_model import SavedModel
 
     saved = SavedModel.open(path, how.step)
     scratch = tempfile.TemporaryDirectory(prefix="tst-export-")
     write_model(saved, Path(scratch.name))
     loaded = _open(scratch.name, name, how)
     weakref.finalize(loaded.model, scratch.cleanup)
-    loaded.run, loaded.step = path, saved.step
+    loaded.run, loaded.step, loaded.saved = path, saved.step, saved
     return loaded
-
-
-def _is_run(path: Path) -> bool:
-    return (
-        (path / "config.json").is_file()
-        and (path / "tokenizer").is_dir()
-        and not any(path.glob("*.safetensors"))
-    )
 
 
 def _open(source: str, name: str, how: Loading) -> Loaded:

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from torchtitan_tst.data.config import Data
-from torchtitan_tst.data.documents import read_documents
-from torchtitan_tst.data.sources import find_all, open_shards
-from torchtitan_tst.data.tokenizer import load_encoder
-from torchtitan_tst.data.validation import ValidationRows
+from torchtitan_tst.data.loading.sources import find_all, open_shards
+from torchtitan_tst.data.loading.validation import ValidationRows
+from torchtitan_tst.data.text.documents import read_documents
+from torchtitan_tst.data.text.encoder import load_encoder
 from torchtitan_tst.errors import UsageError
+from torchtitan_tst.runs.description import Description
 
 
 def sample_rows(
@@ -41,9 +42,10 @@ def sample_rows(
     return torch.cat(list(rows))
 
 
-def data_section(config: dict[str, Any]) -> Data:
-    """The part of a run's config.json that says where its data is and how to read it."""
-    return Data(**{key: config["data"][key] for key in ("train", "validation", "dtype", "text_field")})
+def data_section(description: Description) -> Data:
+    """Where a run's data is, from any working folder, and how to read it."""
+    how = {key: description.settings[f"data.{key}"] for key in ("dtype", "text_field")}
+    return Data(description.data("train"), description.data("validation"), **how)
 
 
 @torch.no_grad()

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchtitan_tst.devices import uses_triton
 from torchtitan_tst.stem.idle import DECAY, FIRST_MOMENT, NODES, SECOND_MOMENT
+from torchtitan_tst.torch_internals import fused_adamw_
 
 BLOCK = 1 << 18  # elements handled together on a CPU, so that the passes over them stay in cache
 
@@ -74,7 +75,7 @@ def update(
 
 def update_in_place(table: Table, grad: Tensor, divisor: Tensor, how: Update) -> None:
     """Plain AdamW on `grad / divisor`, for rows on a CPU that are all up to date. Overwrites `grad`."""
-    torch._fused_adamw_(
+    fused_adamw_(
         [table.weight],
         [grad],
         [table.exp_avg],

@@ -16,6 +16,7 @@ from torchtitan_tst.stem.groups import Groups
 from torchtitan_tst.stem.plan import StepPlan
 from torchtitan_tst.stem.prefetch import Copy, Prefetcher, wait_for
 from torchtitan_tst.stem.store import Store
+from torchtitan_tst.torch_internals import assert_on_device, vary_first_size
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ class Step:
         serving, microbatch = self.serving, self.plan.microbatches[number]
         route = Route(microbatch.transfers, serving.layout, serving.width)
         slots = microbatch.slot_of_id[ids.reshape(-1, ids.shape[-1])]
-        torch._assert_async((slots >= 0).all(), "fetch() got ids that expect() did not")
+        assert_on_device((slots >= 0).all(), "fetch() got ids that expect() did not")
         readers = Groups.of(slots, route.received)
 
         def begin(layer: int) -> Callable[[], Lookup]:
@@ -101,7 +102,7 @@ class Step:
                 take_gradient = partial(self.gradients.add, route, layer, number)
                 rows.requires_grad_().register_post_accumulate_grad_hook(take_gradient)
             for varying in (rows, readers.starts):
-                torch._dynamo.maybe_mark_dynamic(varying, 0)
+                vary_first_size(varying)
             return Lookup(rows, slots, *readers)
 
         return {layer: PendingLookup(partial(begin, layer)) for layer in self.served}

@@ -123,6 +123,13 @@ class Store:
         self.clocks[:] = self.idle.step
         self.revision += 1
 
+    def change_adamw(self, betas: tuple[float, float], eps: float) -> None:
+        """Use these from the next step on. Idle rows first catch up under the ones that they idled with."""
+        if (betas, eps) != (self.idle.betas, self.idle.eps):
+            self.settle()
+            history, self.idle = self.idle.history, IdleSteps(betas, eps)
+            self.idle.restore(history)
+
     def clock_state(self) -> dict[str, Any]:
         """With the tables and moments, all that a checkpoint needs. Every rank has the same."""
         return {

@@ -2,7 +2,12 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from hashlib import sha256
 from typing import Any, TypeAlias
+
+from torchtitan_tst.runs.description import Description, flatten
+from torchtitan_tst.runs.hf_config import llama_ffn_dim
+from torchtitan_tst.runs.identity import decides_result, model_definition
 
 Recipe: TypeAlias = dict[str, Any]
 
@@ -11,21 +16,11 @@ STEPS, SWITCH, BAG = "training.steps", "superposition.steps", "superposition.bag
 METHODS = ("superposition.", "stem.", "data.superposition_weights")
 LENGTH = (STEPS, "lr_scheduler.total_steps")
 
-# Bookkeeping, and settings that `recipe_of` replaces with what they resolve to.
-_LEFT_OUT = (
-    *("job.", "metrics.", "profiling.", "comm.", "checkpoint.", "evaluation.", "validation."),
-    *("model_args.", "schedule.", "tables", "sizes.", "lr_phases", "fingerprints.", "version", "device"),
-    *("model.hf_assets_path", "model.tokenizer_path", "data.validation", "superposition.ratio"),
-    *("branched_from", "train_tokens"),
+# Settings that `recipe_of` replaces with what they resolve to.
+_RESOLVED = ("model.hf_assets_path", "model.tokenizer_path", "superposition.ratio", "checkpoint.")
+DEFINITION = (
+    "model.definition"  # a digest of the model's arguments, which tells an edited flavor from the original
 )
-
-
-def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """`{"a": {"b": 1}}` as `{"a.b": 1}`."""
-    flat: dict[str, Any] = {}
-    for key, value in table.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-    return flat
 
 
 def without(values: Mapping[str, Any], prefixes: tuple[str, ...]) -> dict[str, Any]:
@@ -34,19 +29,40 @@ def without(values: Mapping[str, Any], prefixes: tuple[str, ...]) -> dict[str, A
 
 def recipe_of(config: Mapping[str, Any]) -> Recipe:
     """The settings of a method that is off are None, whatever the config says of them."""
-    recipe = without(flatten(config), _LEFT_OUT)
+    description = Description(dict(config))
+    recipe = without(
+        {key: value for key, value in description.settings.items() if decides_result(key)}, _RESOLVED
+    )
     prints, checkpoint, tables = config["fingerprints"], config["checkpoint"], config["tables"]
     recipe |= flatten(config["schedule"], "superposition.")
     recipe[SWITCH] = recipe.pop("superposition.switch_step")
-    recipe["training.global_batch_size"] = recipe.pop("rows_per_step")
+    recipe["training.global_batch_size"] = config["rows_per_step"]
+    module = recipe["job.custom_config_module"]
     recipe |= {
+        "ranks": config["ranks"],
+        "job.custom_config_module": None if module in ("", "torchtitan_tst.plugin") else module,
+        DEFINITION: _definition(description),
+        "earlier": "; ".join(description.earlier_settings) or None,
         "stem.layers": tables and tables["layers"],
         "data.train": prints["train"],
         "tokenizer": prints["tokenizer"],
         "data.validation": prints["validation"][-1][1] if prints["validation"] else None,
         "checkpoint.initial_load_path": None if is_branch(config) else checkpoint["initial_load_path"],
     }
+    if "initial_weights" in prints or not (
+        recipe["checkpoint.initial_load_path"] or checkpoint["initial_load_in_hf"]
+    ):
+        recipe["initial_weights"] = prints.get(
+            "initial_weights"
+        )  # the first release knew them only by their path
     return dict.fromkeys(recipe) | in_force(recipe)
+
+
+def _definition(description: Description) -> str:
+    args = model_definition(description.model_args)
+    if "ffn_dim_multiplier" in description.model_args:
+        args["ffn_dim"] = llama_ffn_dim(description.model_args)
+    return sha256(json.dumps(args, sort_keys=True).encode()).hexdigest()[:8]
 
 
 def in_force(recipe: Recipe) -> Recipe:

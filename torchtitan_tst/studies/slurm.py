@@ -10,7 +10,7 @@ from hashlib import sha256
 from pathlib import Path
 
 from torchtitan_tst.files import write_whole
-from torchtitan_tst.studies.queue import Job, Queue
+from torchtitan_tst.studies.sweep.queue import Job, Queue
 
 VERSION = 1
 SCRIPT = """\

@@ -11,10 +11,10 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.distributed_c10d import _resolve_process_group
 
 from torchtitan_tst.devices import large_empty, uses_triton
 from torchtitan_tst.superposition import softmax
+from torchtitan_tst.torch_internals import assert_on_device, graph_is_retained, group_named
 
 IGNORE_INDEX = -100
 
@@ -121,7 +121,7 @@ class _BagLoss(torch.autograd.Function):
 def _scaled(grad: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     if torch.compiler.is_compiling():
         return (grad * scale).to(dtype)
-    needed_again = torch._C._autograd._get_current_graph_task_keep_graph()
+    needed_again = graph_is_retained()
     out = torch.empty_like(grad, dtype=dtype) if needed_again or dtype != grad.dtype else grad
     return torch.mul(grad, scale, out=out)
 
@@ -140,7 +140,7 @@ def _loss_and_gradients(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The summed loss and its gradients. `targets` and their weights `shares` are `(positions, bag)`."""
     (positions, width), vocab, device = hidden.shape, len(weight), hidden.device
-    group = _resolve_process_group(group_name) if group_name else None  # type: ignore[arg-type]
+    group = group_named(group_name) if group_name else None
     targets = _local_targets(targets, vocab, group)
     hidden, weight = hidden.to(dtype), weight.to(dtype)
     if not hidden.is_cuda:
@@ -214,7 +214,7 @@ def _local_targets(targets: Tensor, vocab: int, group: dist.ProcessGroup | None)
         sizes = _gather(targets.new_full((1,), vocab), group)
         first_id, whole_vocab = sizes[: group.rank()].sum(), sizes.sum()
     valid = (targets == IGNORE_INDEX) | ((targets >= 0) & (targets < whole_vocab))
-    torch._assert_async(valid.all(), "bag_cross_entropy: a target is outside the vocabulary")
+    assert_on_device(valid.all(), "bag_cross_entropy: a target is outside the vocabulary")
     return targets - first_id
 
 

@@ -7,13 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchtitan_tst.allocation import run_on_all_ranks
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.files import write_json
-from torchtitan_tst.titan import memory, sizes, trial
-from torchtitan_tst.titan.registry import extended_spec
-from torchtitan_tst.titan.run import Run
-from torchtitan_tst.titan.spec import build_model
+from torchtitan_tst.hosts.titan_toml import trial
+from torchtitan_tst.hosts.titan_toml.model import memory, sizes
+from torchtitan_tst.hosts.titan_toml.registry import extended_spec
+from torchtitan_tst.hosts.titan_toml.run import Run
+from torchtitan_tst.hosts.titan_toml.spec import build_model
+from torchtitan_tst.runs.allocation import run_on_all_ranks
 from torchtitan_tst.tuning.search import Settings
 
 MAX_MEMORY = 0.9  # of the device. A long run needs the rest for the allocator's slack, CUDA and NCCL

@@ -8,11 +8,11 @@ from rich.console import Console
 from rich.table import Table
 
 from torchtitan_tst.errors import UsageError
+from torchtitan_tst.hosts.titan_toml import low_precision, registry
+from torchtitan_tst.hosts.titan_toml.config import flag_settings, load_config, setting
+from torchtitan_tst.hosts.titan_toml.run import Run
+from torchtitan_tst.hosts.titan_toml.trial import OUT_OF_MEMORY
 from torchtitan_tst.superposition.loss import default_chunk
-from torchtitan_tst.titan import low_precision, registry
-from torchtitan_tst.titan.config import flag_settings, load_config, setting
-from torchtitan_tst.titan.run import Run
-from torchtitan_tst.titan.trial import OUT_OF_MEMORY
 from torchtitan_tst.tuning.config_file import check_destination, write_tuned
 from torchtitan_tst.tuning.search import KEYS, MICROBATCH, Search, Settings, Space
 from torchtitan_tst.tuning.trials import KILLED, TOO_FULL, Outcome, OutOfTime, Trials
@@ -48,7 +48,7 @@ def tune(
         trials = Trials(args, nproc, Path(scratch).absolute(), minutes, show)
         untuned = _time_untuned(trials, start)
         run = trials.plan(start)
-        trials.fixed = _what_follows_the_microbatch(run, validation_is_implied=not given.validation.enable)
+        trials.fixed = _what_follows_the_microbatch(run)
         seconds = None if untuned.failure or not untuned.speed else untuned.speed.step_seconds
         search = Search(_space(run, start, trials.machine.device, precision), trials, seconds)
         try:
@@ -76,11 +76,11 @@ def _time_untuned(trials: Trials, start: Settings) -> Outcome:
     return untuned
 
 
-def _what_follows_the_microbatch(run: Run, *, validation_is_implied: bool) -> Settings:
+def _what_follows_the_microbatch(run: Run) -> Settings:
     """Settings that default to the microbatch or a multiple of it, and must not change with it."""
     fixed: Settings = {"training.global_batch_size": run.rows_per_step}
     validation = run.config.validation
-    if validation_is_implied and validation.enable and validation.steps != -1:
+    if validation.enable and validation.steps != -1:
         keys = ("enable", "freq", "local_batch_size", "seq_len")
         fixed |= {f"validation.{key}": getattr(validation, key) for key in keys}
     return fixed

@@ -7,8 +7,8 @@ import sys
 from itertools import islice
 from pathlib import Path
 
-from torchtitan_tst.data.documents import read_documents
-from torchtitan_tst.data.files import find_text
+from torchtitan_tst.data.text.documents import read_documents
+from torchtitan_tst.data.text.files import find_text
 from torchtitan_tst.data.tokenize import tokenize
 from torchtitan_tst.demo.corpus import train_tokenizer
 

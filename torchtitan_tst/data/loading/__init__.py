@@ -1,0 +1,1 @@
+"""A run's sequences: sources, mixes, reading order, the loader's state, and held-out data."""

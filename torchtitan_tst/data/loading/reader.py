@@ -1,0 +1,125 @@
+"""The torchdata node that puts one rank's microbatches together from the sources."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from threading import Lock
+from typing import Any
+
+import numpy as np
+import torch
+from torchdata.nodes import BaseNode
+
+from torchtitan_tst.data.loading.mix import Mix
+from torchtitan_tst.data.loading.order import RowOrder, permute
+from torchtitan_tst.data.loading.plan import ReadPlan
+from torchtitan_tst.data.loading.skips import Skips
+from torchtitan_tst.data.loading.sources import Source
+from torchtitan_tst.data.loading.state import LoaderState
+from torchtitan_tst.data.loading.stream import StreamState, TokenStream
+from torchtitan_tst.data.shards.shard_set import ShardSet
+from torchtitan_tst.data.text.encoder import Encoder
+from torchtitan_tst.errors import UsageError
+
+
+class RowReader(BaseNode[torch.Tensor | UsageError]):
+    """Yields bad data's error as an item, since torchdata would bury its message in a traceback."""
+
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        encoder: Encoder,
+        plan: ReadPlan,
+        mixes: tuple[Mix, Mix],
+        skips: Skips,
+        seed: int,
+        shares: Sequence[range],
+    ) -> None:
+        """`mixes` are for before and after the switch. `shares` are this rank's microbatches in a step."""
+        super().__init__()
+        self._sources, self._encoder, self._plan = sources, encoder, plan
+        self._mixes, self._skips, self._seed, self._shares = mixes, skips, seed, shares
+        self._streams: dict[int, TokenStream] = {}
+        self._busy = Lock()
+        self._error: UsageError | None = None
+
+    def reset(self, initial_state: dict[str, Any] | None = None) -> None:
+        super().reset(initial_state)
+        assert initial_state is not None, "the reader must be told its step"
+        self._step: int = initial_state["step"]
+        self._microbatch: int = initial_state["microbatch"]
+        self._state: LoaderState = initial_state["state"]
+        saved = self._state.streams or {}
+        self._streams = {
+            number: TokenStream(source.content, self._encoder, StreamState(**saved.get(number, {})))
+            for number, source in enumerate(self._sources)
+            if not isinstance(source.content, ShardSet)
+        }
+
+    def get_state(self) -> dict[str, Any]:
+        streams = {number: vars(stream.state) for number, stream in self._streams.items()}
+        state = replace(self._state, streams=streams or None)
+        return {"step": self._step, "microbatch": self._microbatch, "state": state}
+
+    def next(self) -> torch.Tensor | UsageError:
+        with self._busy:
+            try:
+                return self._error or torch.from_numpy(self._next_rows())
+            except UsageError as error:
+                self._error = error
+                return error
+
+    def close(self) -> None:
+        """Waits for the read under way, so that no thread is inside a library when Python exits."""
+        self._error = UsageError("The loader is closed.")
+        with self._busy:
+            for stream in self._streams.values():
+                stream.close()
+            for source in self._sources:
+                if isinstance(source.content, ShardSet):
+                    source.content.close()
+
+    def _next_rows(self) -> np.ndarray:
+        superposition = self._plan.in_superposition(self._step + 1)
+        if self._microbatch == 0:
+            for _ in range(self._skips.between(self._step, self._step + 1)):
+                if self._streams:  # Text can only be passed by reading it.
+                    for share in self._shares:
+                        self._read(share, superposition)
+                self._pass_batch(superposition)
+        rows = self._read(self._shares[self._microbatch], superposition)
+        self._microbatch += 1
+        if self._microbatch == len(self._shares):
+            self._pass_batch(superposition)
+            self._step, self._microbatch = self._step + 1, 0
+        return rows
+
+    def _pass_batch(self, superposition: bool) -> None:
+        state, rows = self._state, self._plan.rows_per_step
+        if superposition:
+            self._state = replace(state, superposition_rows=state.superposition_rows + rows)
+        else:
+            self._state = replace(state, next_token_rows=state.next_token_rows + rows)
+
+    def _read(self, share: range, superposition: bool) -> np.ndarray:
+        plan, state = self._plan, self._state
+        if superposition:
+            mix, done, span, lookahead = self._mixes[0], state.superposition_rows, state.span, plan.lookahead
+        else:
+            mix, done, span, lookahead = self._mixes[1], state.next_token_rows, 1, 0
+        consumed = span * (plan.seq_len + 1)
+        rows = np.empty((len(share), consumed + lookahead), np.int64)
+        for slot, row in zip(share, rows, strict=True):
+            if len(self._sources) > 1:  # A mix is periodic, and could tie a rank to one source.
+                slot = permute(slot, plan.rows_per_step, (self._seed, "slots", done))
+            number, index = mix.locate(done + slot)
+            shards = self._sources[number].content
+            if not isinstance(shards, ShardSet):
+                self._streams[number].take(row, consumed)
+                continue
+            order = RowOrder(shards.tokens, plan.seq_len + 1, state.span, (self._seed, number))
+            if superposition:
+                start = order.superposition_start(index)
+            else:
+                start = order.next_token_start(index, self._mixes[0].count(number, state.superposition_rows))
+            shards.read(start, row)
+        return rows

@@ -1,0 +1,67 @@
+"""What a checkpoint holds of the loader, and whether a run may continue from it."""
+
+import json
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torchtitan_tst import pickles
+from torchtitan_tst.errors import UsageError
+
+VERSION = 1
+KEY = "order"
+SETTINGS = {
+    "kind": "Where the data comes from",
+    "tokenizer": "The tokenizer (model.hf_assets_path)",
+    "files": "The content of data.train",
+    "dataset": "training.dataset",
+    "weights": "data.weights",
+    "superposition_weights": "data.superposition_weights (or data.weights before the switch)",
+    "seed": "data.seed",
+    "seq_len": "training.seq_len",
+    "ranks": "The number of data-parallel ranks, which only token shards let change,",
+}
+"""What decides the order: the key that is saved, and the name that a user knows it by."""
+NEW_STAGE = (
+    "Restore it, or to start on new data from this checkpoint, run with "
+    "--checkpoint.exclude_from_loading dataloader."
+)
+
+
+@dataclass(frozen=True)
+class LoaderState:
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The values of `SETTINGS` that have decided the order so far."""
+    skips: list[tuple[int, int]] = field(default_factory=list)
+    superposition_rows: int = 0
+    next_token_rows: int = 0
+    """Both count over all ranks, and include dropped batches."""
+    span: int = 1
+    """That of the superposition rows."""
+    streams: Any = None
+    """This rank's place in its text, in built-in types. Shards need none."""
+
+    def flatten(self, rank: int) -> dict[str, str | bytes]:
+        shared = {name: value for name, value in vars(self).items() if name != "streams"}
+        flat: dict[str, str | bytes] = {KEY: json.dumps({"version": VERSION, **shared})}
+        if self.streams is not None:
+            flat[f"streams_{rank}"] = pickle.dumps(self.streams)
+        return flat
+
+    @classmethod
+    def restore(cls, lookup: Callable[[str], Any], rank: int) -> "LoaderState":
+        """`lookup` gives a value that `flatten` made on any rank, or None."""
+        shared = json.loads(lookup(KEY))
+        if (version := shared.pop("version")) > VERSION:
+            raise UsageError(f"The checkpoint's loader state has version {version}. Upgrade torchtitan-tst.")
+        streams = lookup(f"streams_{rank}")
+        return cls(**shared, streams=None if streams is None else pickles.loads(streams))
+
+    def check(self, settings: dict[str, Any]) -> None:
+        """Refuse, by name, a setting that differs from the saved one."""
+        for name, saved in self.settings.items():
+            if (now := settings.get(name, saved)) != saved:
+                raise UsageError(
+                    f"{SETTINGS[name]} has changed since the checkpoint: {saved} then, {now} now. {NEW_STAGE}"
+                )

@@ -1,0 +1,86 @@
+"""A fixed set of held-out rows, the same on any number of ranks."""
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from torchtitan_tst.data.loading.stream import CHUNK
+from torchtitan_tst.data.shards.formats import Shard
+from torchtitan_tst.data.shards.shard_set import ShardSet
+from torchtitan_tst.data.text.background import map_ahead
+from torchtitan_tst.data.text.documents import batched
+from torchtitan_tst.data.text.encoder import Encoder
+from torchtitan_tst.errors import UsageError
+
+MISSING = -100
+MAX_TEXT_TOKENS = 2**28
+
+
+class ValidationRows:
+    """Yields int64 `(batch_size, seq_len + 1)`, as often on every rank. Missing rows are all -100.
+
+    Text is tokenized once, into a temporary file, and follows the shards. `limit` rows are spread evenly
+    over the tokens, though no more text is read than would fill them.
+    """
+
+    def __init__(
+        self,
+        shards: Sequence[Shard],
+        texts: Iterable[str] | None,
+        encoder: Encoder,
+        *,
+        vocab_size: int,
+        seq_len: int,
+        batch_size: int,
+        limit: int | None,
+        rank: int,
+        ranks: int,
+    ) -> None:
+        self._width, self._batch_size, self._rank, self._ranks = seq_len + 1, batch_size, rank, ranks
+        if texts is not None:
+            folder = Path(tempfile.mkdtemp(prefix="tst-validation-"))
+            weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+            shards = [*shards, _spill(texts, encoder, folder / "tokens", limit and limit * self._width)]
+        self._shards = ShardSet(shards, vocab_size, open_files=1)
+        self._available = self._shards.tokens // self._width
+        if not self._available:
+            raise UsageError(
+                f"The validation data has {self._shards.tokens:,} tokens, and one row needs {self._width:,}. "
+                "Hold out more, or lower validation.seq_len."
+            )
+        self.rows = min(self._available, limit or self._available)
+        self._shards.fingerprint()  # Meets an id outside the vocabulary now, not after the first steps.
+
+    def __len__(self) -> int:
+        return -(-self.rows // (self._batch_size * self._ranks))
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        mine = range(self._rank, self.rows, self._ranks)
+        for start in range(0, len(self) * self._batch_size, self._batch_size):
+            batch = np.full((self._batch_size, self._width), MISSING, np.int64)
+            for number, row in zip(mine[start : start + self._batch_size], batch, strict=False):
+                self._shards.read(number * self._available // self.rows * self._width, row)
+            yield torch.from_numpy(batch)
+
+
+def _spill(texts: Iterable[str], encoder: Encoder, path: Path, limit: int | None) -> Shard:
+    count = 0
+    with path.open("wb") as file, closing(map_ahead(encoder.encode, batched(texts, len, CHUNK))) as chunks:
+        for documents in chunks:
+            tokens = np.concatenate(documents).astype(np.uint32)[: limit - count if limit else None]
+            file.write(tokens.data)
+            count += len(tokens)
+            if count == limit:
+                break
+            if count > MAX_TEXT_TOKENS:
+                raise UsageError(
+                    f"The validation text has over {MAX_TEXT_TOKENS:,} tokens. Set validation.steps to read "
+                    "less of it, or run `tst tokenize` on it."
+                )
+    return Shard(path, np.dtype(np.uint32), count)

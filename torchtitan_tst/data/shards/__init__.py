@@ -1,0 +1,1 @@
+"""Token files: their formats, their manifest, and many of them read as one sequence."""

@@ -1,0 +1,88 @@
+"""Read any stretch of the tokens of many shards, laid end to end."""
+
+import os
+import weakref
+from bisect import bisect_right
+from collections.abc import Sequence
+from hashlib import sha256
+from itertools import accumulate
+
+import numpy as np
+
+from torchtitan_tst.data.shards.formats import Shard
+from torchtitan_tst.errors import UsageError
+
+_OPEN_FILES = 128
+_SAMPLE = 1024
+
+
+class ShardSet:
+    """Reads with `pread`, not a memory map: a map costs a descriptor and page tables for every shard that a
+    shuffle touches, and turns a lost file into SIGBUS. Use it from one thread at a time.
+    """
+
+    def __init__(self, shards: Sequence[Shard], vocab_size: int, open_files: int = _OPEN_FILES) -> None:
+        self.shards = [shard for shard in shards if shard.tokens]
+        self._starts = [0, *accumulate(shard.tokens for shard in self.shards)]
+        self.tokens = self._starts[-1]
+        self._vocab_size = vocab_size
+        self._open_files = open_files
+        self._descriptors: dict[int, int] = {}
+        weakref.finalize(self, _close_all, self._descriptors)
+
+    def read(self, start: int, out: np.ndarray) -> None:
+        """Fill `out: (tokens,)`, int64, going round to the first shard after the last."""
+        while len(out):
+            number = bisect_right(self._starts, start) - 1
+            count = min(len(out), self._starts[number + 1] - start)
+            self._read_shard(number, start - self._starts[number], out[:count])
+            start, out = (start + count) % self.tokens, out[count:]
+
+    def sample(self, number: int) -> np.ndarray:
+        """`(3, tokens)` from the start, middle and end of one shard."""
+        tokens = self.shards[number].tokens
+        sample = np.empty((3, min(tokens, _SAMPLE)), np.int64)
+        for place, window in enumerate(sample):
+            self._read_shard(number, (tokens - len(window)) * place // 2, window)
+        return sample
+
+    def fingerprint(self) -> str:
+        """A digest of each shard's size and sample. Moving or renaming the files keeps it."""
+        digest = sha256()
+        for number, shard in enumerate(self.shards):
+            digest.update(str(shard.tokens).encode() + self.sample(number).astype("<u4").tobytes())
+        return digest.hexdigest()[:16]
+
+    def close(self) -> None:
+        _close_all(self._descriptors)
+
+    def _read_shard(self, number: int, start: int, out: np.ndarray) -> None:
+        shard = self.shards[number]
+        size, offset = len(out) * shard.dtype.itemsize, shard.offset + start * shard.dtype.itemsize
+        try:
+            content = os.pread(self._descriptor(number), size, offset)
+        except OSError as error:
+            raise UsageError(f"Cannot read {shard.path}: {error.strerror}.") from error
+        if len(content) < size:
+            raise UsageError(f"{shard.path} has been truncated since the run started.")
+        out[:] = np.frombuffer(content, shard.dtype)
+        unsigned = out.view(np.uint64)  # Negative ids become huge, so one pass finds both kinds.
+        if unsigned.max() >= self._vocab_size:
+            place = int(unsigned.argmax())
+            raise UsageError(
+                f"{shard.path} has the token id {out[place]:,} at position {start + place:,}, outside the "
+                f"vocabulary of {self._vocab_size:,}. Use the tokenizer and model that it was made for "
+                "(model.hf_assets_path, model.flavor), and check data.dtype if it has no header."
+            )
+
+    def _descriptor(self, number: int) -> int:
+        if number not in self._descriptors:
+            if len(self._descriptors) >= self._open_files:
+                os.close(self._descriptors.popitem()[1])  # Under a shuffle, any one is as good to lose.
+            self._descriptors[number] = os.open(self.shards[number].path, os.O_RDONLY)
+        return self._descriptors[number]
+
+
+def _close_all(descriptors: dict[int, int]) -> None:
+    while descriptors:
+        os.close(descriptors.popitem()[1])

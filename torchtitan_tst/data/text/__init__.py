@@ -1,0 +1,1 @@
+"""Text: finding files, reading their documents, and encoding them as tokens."""

@@ -1,0 +1,216 @@
+"""Turn documents into the tokens that TorchTitan's tokenizer gives them, many at a time."""
+
+import filecmp
+import json
+import re
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+
+from torchtitan_tst.errors import UsageError
+from torchtitan_tst.files import write_whole
+
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "vocab.json",
+    "merges.txt",
+)
+PROBE = "The Quick brown fox's 12345 jumps,\n\n\tnaïve  café 東京."
+"""Tells apart tokenizers that share a vocabulary. Fingerprints are saved, so it must never change."""
+
+PIECE = 2**16
+"""Longer documents are tokenized in pieces: whole, one takes one core and over 100 bytes a character."""
+MAX_PIECE = 2**24
+_CONTEXT = 256
+_WORD_END = re.compile(r"(?<=\w)\W")
+_SPECIAL_ROLES = ("bos", "eos", "pad", "unk", "sep", "cls", "mask")
+_TOKEN_FLAGS = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": True, "special": True}
+
+
+class Encoder(Protocol):
+    """What the data path needs of a tokenizer."""
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def fingerprint(self) -> str: ...
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """Each document's tokens, with its BOS and EOS."""
+
+    def retokenize(self, ids: list[int]) -> list[int]:
+        """The tokens of the text that `ids` spell, or `ids` if the tokenizer cannot spell them."""
+
+
+@dataclass(frozen=True)
+class BatchEncoder:
+    """A Hugging Face tokenizer, and the ids that go before and after every document."""
+
+    tokenizer: Tokenizer
+    prefix: list[int]
+    suffix: list[int]
+    bos_id: int | None
+    eos_id: int | None
+    """None when it is the same token as BOS, as in TorchTitan: documents then only begin with it."""
+
+    @classmethod
+    def wrap(cls, tokenizer: Tokenizer, bos_id: int | None, eos_id: int | None) -> "BatchEncoder":
+        """Adds BOS and EOS to a document unless the tokenizer's own template already does."""
+        if tokenizer.truncation or tokenizer.padding:
+            tokenizer = Tokenizer.from_str(tokenizer.to_str())
+            tokenizer.no_truncation()
+            tokenizer.no_padding()
+        template = tokenizer.encode("").ids
+        marks = tokenizer.encode(PROBE).special_tokens_mask
+        leading = marks.index(0) if 0 in marks else len(template)
+        bos, eos = ([] if token is None or token in template else [token] for token in (bos_id, eos_id))
+        return cls(tokenizer, bos + template[:leading], template[leading:] + eos, bos_id, eos_id)
+
+    @cached_property
+    def vocab_size(self) -> int:
+        return max(self.tokenizer.get_vocab().values()) + 1
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Ignores how the files are laid out, and tokens added after the vocabulary."""
+        vocab = sorted(self.tokenizer.get_vocab(with_added_tokens=False).items())
+        return sha256(json.dumps([vocab, self.encode([PROBE])[0].tolist()]).encode()).hexdigest()[:16]
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        pieces = ((number, *piece) for number, text in enumerate(texts) for piece in self._pieces(text))
+        prefix, suffix = np.array(self.prefix, np.uint32), np.array(self.suffix, np.uint32)
+        documents = [[prefix] for _ in texts]
+        for group in _groups(pieces):
+            encodings = self.tokenizer.encode_batch_fast(
+                [text for _, text, _ in group], add_special_tokens=False
+            )
+            for (number, _, context), encoding in zip(group, encodings, strict=True):
+                documents[number].append(np.frombuffer(array("I", encoding.ids), np.uint32)[context:])
+        return [np.concatenate([*parts, suffix]) for parts in documents]
+
+    def retokenize(self, ids: list[int]) -> list[int]:
+        if self.tokenizer.decoder is None:
+            return ids
+        return self._ids(self.tokenizer.decode(ids, skip_special_tokens=False))
+
+    def _ids(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False).ids
+
+    def _pieces(self, text: str) -> Iterator[tuple[str, int]]:
+        """Overlapping pieces of a text, each with the number of its first tokens that are only context.
+
+        The context keeps a tokenizer from treating a piece as the start of a text.
+        """
+        start, context = 0, 0
+        while len(text) - start > 2 * PIECE:
+            for match in _WORD_END.finditer(text, start + PIECE, start + MAX_PIECE):
+                cut = match.start()
+                before = self._ids(text[cut - _CONTEXT : cut])
+                if self._ids(text[cut - _CONTEXT : cut + _CONTEXT])[: len(before)] == before:
+                    break
+            else:
+                break
+            yield text[start:cut], context
+            start, context = cut - _CONTEXT, len(before)
+        if len(text) - start > MAX_PIECE:
+            raise UsageError(
+                f"The document that begins {text[:40]!r} runs for more than {MAX_PIECE:,} characters without "
+                "the end of a word. Remove it or split it."
+            )
+        yield text[start:], context
+
+
+def _groups(pieces: Iterator[tuple[int, str, int]]) -> Iterator[list[tuple[int, str, int]]]:
+    """Bounds what the tokenizer holds at once when one document is huge."""
+    group, size = [], 0
+    for piece in pieces:
+        group.append(piece)
+        size += len(piece[1])
+        if size >= 2**23:
+            yield group
+            group, size = [], 0
+    yield group
+
+
+def resolve_tokenizer(name_or_dir: str) -> Path:
+    """A local tokenizer folder as it is, or a hub model's tokenizer files, downloaded."""
+    path = Path(name_or_dir).expanduser()
+    if path.exists():
+        return path if path.is_dir() else path.parent
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name_or_dir, allow_patterns=list(TOKENIZER_FILES)))
+    except Exception as error:  # The hub client's errors have no common base.
+        raise UsageError(
+            f"The tokenizer {name_or_dir!r} is not a folder, and the hub did not give it: {error}"
+        ) from error
+
+
+def load_encoder(folder: Path) -> BatchEncoder:
+    """The tokenizer in a folder, with the special tokens and BOS/EOS rule that TorchTitan gives it."""
+    config_file = folder / "tokenizer_config.json"
+    try:
+        tokenizer = _load_tokenizer(folder)
+        config = json.loads(config_file.read_bytes()) if config_file.exists() else {}
+    except Exception as error:  # `tokenizers` raises plain Exception.
+        raise UsageError(f"Cannot load the tokenizer in {folder}: {error}") from error
+    roles = {role: _added_token(entry) for role in _SPECIAL_ROLES if (entry := config.get(f"{role}_token"))}
+    listed = map(_added_token, config.get("added_tokens_decoder", {}).values())
+    names = [roles[role].content if role in roles else None for role in ("bos", "eos")]
+    tokenizer.add_special_tokens([*roles.values(), *listed])
+    bos_id, eos_id = (None if name is None else tokenizer.token_to_id(name) for name in names)
+    return BatchEncoder.wrap(tokenizer, bos_id, None if eos_id == bos_id else eos_id)
+
+
+def _load_tokenizer(folder: Path) -> Tokenizer:
+    if (folder / "tokenizer.json").exists():
+        return Tokenizer.from_file(str(folder / "tokenizer.json"))
+    if not ((folder / "vocab.json").exists() and (folder / "merges.txt").exists()):
+        raise FileNotFoundError(
+            "it has neither tokenizer.json nor vocab.json and merges.txt. "
+            "AutoTokenizer.from_pretrained(...).save_pretrained(...) writes the first."
+        )
+    tokenizer = Tokenizer(models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt")))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def _added_token(entry: str | dict[str, Any]) -> AddedToken:
+    if isinstance(entry, str):
+        return AddedToken(entry, special=True)
+    return AddedToken(
+        entry["content"], **{flag: entry.get(flag, usual) for flag, usual in _TOKEN_FLAGS.items()}
+    )
+
+
+def copy_tokenizer(source: Path, target: Path) -> None:
+    """Make `target` hold the tokenizer files of `source`, and no others of that kind."""
+    target.mkdir(exist_ok=True)
+    for name in TOKENIZER_FILES:
+        if (source / name).is_file():
+            write_whole(target / name, (source / name).read_bytes())
+        else:
+            (target / name).unlink(missing_ok=True)
+
+
+def foreign_tokenizer(target: Path, source: Path) -> bool:
+    """Whether `copy_tokenizer` would replace or remove something in `target`."""
+    if not target.is_dir():
+        return target.exists()
+    there = [name for name in TOKENIZER_FILES if (target / name).exists()]
+    return any(
+        not (source / name).is_file() or not filecmp.cmp(source / name, target / name, False)
+        for name in there
+    )

@@ -1,0 +1,1 @@
+"""One package for each TorchTitan release that we extend. Nothing else imports TorchTitan."""

@@ -1,0 +1,226 @@
+"""Refuse a run that would crash late or train wrongly, before anything is allocated."""
+
+from pathlib import Path
+from typing import Any
+
+from torchtitan.distributed import ParallelDims
+from torchtitan.protocols.model_converter import _registry_model_converter_cls as CONVERTERS
+from torchtitan.protocols.train_spec import TrainSpec
+
+from torchtitan_tst.errors import UsageError
+from torchtitan_tst.hosts.titan_toml.config import Config
+from torchtitan_tst.hosts.titan_toml.model.architecture import is_tied
+from torchtitan_tst.runs.folder import DESCRIPTION, RunFolder
+from torchtitan_tst.runs.hf_config import FAMILY_OF
+
+COUNTS = {
+    "training": ["steps", "seq_len", "local_batch_size"],
+    "metrics": ["log_freq"],
+    "checkpoint": ["interval"],
+    "validation": ["freq", "seq_len", "local_batch_size"],
+}
+
+
+def refuse(condition: Any, message: str) -> None:
+    if condition:
+        raise UsageError(message)
+
+
+def parallel_dims(config: Config, world_size: int) -> ParallelDims:
+    degrees = config.parallelism
+    try:
+        return ParallelDims(
+            dp_replicate=degrees.data_parallel_replicate_degree,
+            dp_shard=degrees.data_parallel_shard_degree,
+            cp=degrees.context_parallel_degree,
+            tp=degrees.tensor_parallel_degree,
+            pp=degrees.pipeline_parallel_degree,
+            ep=degrees.expert_parallel_degree,
+            etp=degrees.expert_tensor_parallel_degree,
+            world_size=world_size,
+        )
+    except (AssertionError, ZeroDivisionError) as error:
+        raise UsageError(
+            f"The degrees in [parallelism] do not fit {world_size} rank(s): the replicate, shard, context, "
+            f"tensor and pipeline degrees must multiply to that. {error}"
+        ) from error
+
+
+def rows_per_step(config: Config, dims: ParallelDims) -> int:
+    training, ranks = config.training, dims.dp_replicate * dims.dp_shard
+    at_once = training.local_batch_size * ranks
+    if training.global_batch_size < 0:
+        return at_once
+    refuse(
+        training.global_batch_size % at_once or not training.global_batch_size,
+        f"training.global_batch_size = {training.global_batch_size} must be a multiple of {at_once}: "
+        f"training.local_batch_size = {training.local_batch_size} on {ranks} data-parallel rank(s).",
+    )
+    return training.global_batch_size
+
+
+def check_settings(config: Config) -> None:
+    for section, keys in COUNTS.items():
+        for key in keys:
+            value = getattr(getattr(config, section), key)
+            refuse(
+                type(value) is not int or value < 1,
+                f"{section}.{key} = {value} must be a whole number from 1.",
+            )
+    refuse(
+        config.optimizer.name not in ("Adam", "AdamW") and config.model.name in ("llama3", "qwen3"),
+        f"optimizer.name = {config.optimizer.name!r} must be 'AdamW' or 'Adam'.",
+    )
+    refuse(
+        config.checkpoint.enable and config.checkpoint.keep_latest_k == 1,
+        "checkpoint.keep_latest_k = 1 would leave no checkpoint during a save. Use 2 or more, or 0 for all.",
+    )
+    refuse(
+        config.checkpoint.initial_load_path and not config.checkpoint.enable,
+        "checkpoint.initial_load_path would be ignored. Set checkpoint.enable = true.",
+    )
+    refuse(
+        config.checkpoint.create_seed_checkpoint and not config.checkpoint.enable,
+        "checkpoint.create_seed_checkpoint needs checkpoint.enable = true.",
+    )
+    schedule = config.lr_scheduler
+    refuse(
+        schedule.decay_type
+        not in ("linear", "sqrt", "cosine"),  # TorchTitan notices only when the decay starts
+        f"lr_scheduler.decay_type = {schedule.decay_type!r} must be 'linear', 'sqrt' or 'cosine'.",
+    )
+    refuse(not 0 <= (schedule.decay_ratio or 0) <= 1, "lr_scheduler.decay_ratio must be from 0 to 1.")
+    refuse(
+        (schedule.total_steps or config.training.steps) < config.training.steps,
+        "lr_scheduler.total_steps must not be below training.steps: the learning rate would turn negative.",
+    )
+    refuse(not config.optimizer.lr >= 0, f"optimizer.lr = {config.optimizer.lr} must be 0 or more.")
+    refuse(not config.training.max_norm > 0, "training.max_norm must be above 0. For no clipping, use inf.")
+    for name in config.model.converters:
+        refuse(
+            name not in CONVERTERS,
+            f"model.converters names {name!r}. Choose from {', '.join(CONVERTERS)}.",
+        )
+    chunk = config.speed.head_chunk
+    refuse(chunk is not None and chunk < 1, f"speed.head_chunk = {chunk} must be 1 or more.")
+    checkpoint = config.checkpoint
+    refuse(
+        config.evaluation.tasks
+        and (not checkpoint.enable or checkpoint.load_only or config.model.name not in FAMILY_OF.values()),
+        "evaluation.tasks needs checkpoint.enable = true, no checkpoint.load_only, and a llama3 or qwen3 model.",
+    )
+    refuse(
+        checkpoint.load_step != -1 and not checkpoint.enable,
+        "checkpoint.load_step would be ignored. Set checkpoint.enable = true.",
+    )
+    refuse(
+        Path(config.job.save_config_file or "") == Path(DESCRIPTION),
+        f"job.save_config_file would replace the run's own {DESCRIPTION}. Choose another name.",
+    )
+    refuse(config.fault_tolerance.enable, "fault_tolerance.enable is not supported. Turn it off.")
+    refuse(
+        config.optimizer.early_step_in_backward,
+        "optimizer.early_step_in_backward updates weights before their gradients are summed, clipped or "
+        "checked. Turn it off.",
+    )
+
+
+def check_model(config: Config, args: Any) -> None:
+    heads = getattr(args, "n_heads", 1)
+    kv_heads = getattr(args, "n_kv_heads", None) or heads
+    refuse(heads % kv_heads, f"model.n_heads = {heads} must be a multiple of model.n_kv_heads = {kv_heads}.")
+    refuse(
+        hasattr(args, "ffn_dim_multiplier") and args.dim % (2 * heads),
+        f"model.dim = {getattr(args, 'dim', 0)} must split into model.n_heads = {heads} heads of even width.",
+    )
+    if moe := getattr(args, "moe_args", None):
+        refuse(
+            moe.top_k > moe.num_experts, f"model.top_k must not exceed model.num_experts = {moe.num_experts}."
+        )
+    attention, mask = getattr(args, "attn_type", "sdpa"), getattr(args, "attn_mask_type", "causal")
+    refuse(
+        attention == "sdpa" and mask == "block_causal",
+        "model.attn_mask_type = 'block_causal' is ignored by sdpa. Set model.attn_type to 'flex' or 'varlen'.",
+    )
+    refuse(
+        attention == "varlen" and (mask != "block_causal" or config.model.name in ("llama4", "deepseek_v3")),
+        "model.attn_type = 'varlen' needs llama3 or qwen3, and model.attn_mask_type = 'block_causal'.",
+    )
+    refuse(
+        config.model.name == "gpt_oss" and (attention, mask) != ("flex", "causal"),
+        "gpt_oss needs model.attn_type = 'flex' and model.attn_mask_type = 'causal': TorchTitan's document "
+        "mask for it lets positions see the future.",
+    )
+
+
+def check_layout(config: Config, spec: TrainSpec, args: Any, dims: ParallelDims) -> None:
+    training, validation = config.training, config.validation
+    for section in ("training", "validation") if validation.enable else ("training",):
+        length = getattr(config, section).seq_len
+        refuse(
+            length % dims.seq_len_divisor and (section == "training" or dims.tp * dims.cp > 1),
+            f"{section}.seq_len = {length} must be a multiple of {dims.seq_len_divisor}: twice the tensor "
+            "degree times the context degree.",
+        )
+    refuse(
+        config.checkpoint.create_seed_checkpoint and dims.world_size > 1,
+        "checkpoint.create_seed_checkpoint needs a single rank.",
+    )
+    kv_heads = getattr(args, "n_kv_heads", None) or getattr(args, "n_heads", dims.tp)
+    refuse(
+        kv_heads % dims.tp, f"parallelism.tensor_parallel_degree must divide the model's {kv_heads} KV heads."
+    )
+    refuse(
+        is_ddp(dims) and dims.dp_replicate != dims.world_size,
+        "parallelism.data_parallel_replicate_degree combines with tensor or pipeline parallelism only when "
+        "data_parallel_shard_degree is 2 or more.",
+    )
+    refuse(
+        config.speed.reduce_once and (dims.pp_enabled or is_ddp(dims)),
+        "speed.reduce_once is for FSDP without a pipeline. Turn it off.",
+    )
+    if dims.ep_enabled:
+        moe = getattr(args, "moe_args", None) if getattr(args, "moe_enabled", True) else None
+        refuse(
+            moe is None
+            or moe.num_experts % dims.ep
+            or (dims.dp_shard * dims.cp * dims.tp) % (dims.ep * dims.etp),
+            f"parallelism.expert_parallel_degree = {dims.ep} needs an MoE model, and must divide both its "
+            "number of experts and the ranks that shard the model.",
+        )
+        refuse(
+            not dims.fsdp_enabled,
+            "parallelism.expert_parallel_degree needs data_parallel_shard_degree of 2 or more.",
+        )
+    if dims.pp_enabled:
+        refuse(
+            spec.pipelining_fn is None,
+            f"TorchTitan has no pipeline for {config.model.name}. Set parallelism.pipeline_parallel_degree = 1.",
+        )
+        refuse(
+            is_tied(args), "A pipeline cannot tie weights across stages. Set model.tie_embeddings = false."
+        )
+        refuse(
+            training.local_batch_size % config.parallelism.pipeline_parallel_microbatch_size,
+            "training.local_batch_size must be a multiple of parallelism.pipeline_parallel_microbatch_size.",
+        )
+        refuse(
+            validation.enable
+            and (validation.seq_len, validation.local_batch_size)
+            != (training.seq_len, training.local_batch_size),
+            "A pipeline takes one shape. Give validation.seq_len and validation.local_batch_size the values "
+            "in [training].",
+        )
+        refuse(
+            getattr(args, "attn_type", "") == "varlen",
+            "A pipeline cannot split varlen masks into microbatches. Set model.attn_type = 'flex'.",
+        )
+
+
+def check_no_stop_file(folder: RunFolder) -> None:
+    """The launch would stop before its first step, which would look like success."""
+    refuse(folder.stop_file.exists(), f"{folder.stop_file} asks this run to stop. Remove that file to train.")
+
+
+def is_ddp(dims: ParallelDims) -> bool:
+    return dims.dp_replicate_enabled and not dims.fsdp_enabled

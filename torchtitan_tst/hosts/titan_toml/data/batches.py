@@ -1,0 +1,78 @@
+"""The train spec's loader: rows of tokens, folded by the schedule into TorchTitan's batches."""
+
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+
+from torch import Tensor
+from torchtitan.components.dataloader import BaseDataLoader
+
+from torchtitan_tst.errors import UsageError
+from torchtitan_tst.hosts.titan_toml.data.rows import Rows
+from torchtitan_tst.hosts.titan_toml.run import Run
+from torchtitan_tst.runs import record
+from torchtitan_tst.runs.lifecycle import Lifecycle
+from torchtitan_tst.superposition.bags import Sides, fold, stand_ins
+from torchtitan_tst.superposition.loss import IGNORE_INDEX
+
+Batch = tuple[dict[str, Any], Tensor]
+
+
+def to_batch(rows: Tensor, bag_size: int, sides: Sides, separator: int | None) -> Batch:
+    """Masks, context parallelism and pipelines expect one id a position, so bags go as an extra input."""
+    bags, targets = fold(rows, bag_size, sides)
+    inputs = {"input": stand_ins(bags, separator)}
+    if bags.shape[-1] > 1:
+        inputs["bags"] = bags.contiguous()
+    return inputs, targets.contiguous()
+
+
+class Batches(BaseDataLoader):
+    """Hands out a step's microbatches. The trainer finds the run and its lifecycle here."""
+
+    def __init__(self, run: Run, rows: Rows, lifecycle: Lifecycle) -> None:
+        self.run, self.rows, self.lifecycle = run, rows, lifecycle
+        self.step = run.start.step  # the last whose batches were handed out
+        # If set, it gets the ids of each step's microbatches before the step ahead of that one runs.
+        self.plan_ahead: Callable[[list[Tensor]], None] | None = None
+        self._rows_state: dict[str, Any] | None = None  # as of `step`, once the rows have been read past it
+
+    def __iter__(self) -> Iterator[Batch]:
+        run, rows = self.run, iter(self.rows)
+        ahead = None
+        while True:
+            self.step += 1
+            batches = self._read(rows, self.step) if ahead is None else ahead
+            ahead = self._rows_state = None
+            if not batches:
+                return
+            if self.plan_ahead and self.step < run.config.training.steps:
+                self._rows_state = self.rows.state_dict()
+                ahead = self._read(rows, self.step + 1)
+            yield from batches
+
+    def _read(self, rows: Iterator[Any], step: int) -> list[Batch]:
+        """A step's microbatches, or none if the data ends before the step does."""
+        run, batches = self.run, []
+        for number, batch in enumerate(islice(rows, run.microbatches)):
+            if isinstance(batch, Tensor):
+                batch = to_batch(batch, run.schedule.bag_size_at(step), run.schedule.sides, run.separator)
+            elif run.dims.pp_enabled and (batch[1] == IGNORE_INDEX).any():
+                raise UsageError("A pipeline cannot scale gradients for masked labels. Use FSDP or TP.")
+            # A pipeline cuts its inputs into microbatches of its own.
+            inputs = batch[0] if run.dims.pp_enabled else {**batch[0], "microbatch": number}
+            batches.append((inputs, batch[1]))
+        if len(batches) < run.microbatches:
+            return []
+        if self.plan_ahead:
+            self.plan_ahead([inputs.get("bags", inputs["input"]) for inputs, _ in batches])
+        return batches
+
+    def state_dict(self) -> dict[str, Any]:
+        if self.run.started_at is None:
+            return {}  # asked what to load. All was read up front, and a stock checkpoint has none of it.
+        rows = self._rows_state or self.rows.state_dict()
+        return {**rows, record.KEY: self.run.after(self.step).to_json()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        pass

@@ -1,0 +1,94 @@
+"""A train spec's own loader, passed through for next-token training."""
+
+import pickle
+from collections.abc import Callable, Iterator
+from itertools import count, islice
+from typing import Any
+
+import torch
+from torchtitan.components.dataloader import BaseDataLoader
+
+from torchtitan_tst import pickles
+from torchtitan_tst.data.loading.plan import ReadPlan
+from torchtitan_tst.data.loading.skips import Skips
+from torchtitan_tst.data.loading.state import KEY, NEW_STAGE, LoaderState
+from torchtitan_tst.errors import UsageError
+
+Batch = tuple[dict[str, torch.Tensor], torch.Tensor]
+
+
+class OwnRows:
+    """Yields a batch as rows if nothing is lost by that, and otherwise as it came: `(inputs, labels)`."""
+
+    def __init__(
+        self,
+        loader: BaseDataLoader,
+        plan: ReadPlan,
+        skips: Skips,
+        *,
+        microbatches: int,
+        rank: int,
+        ranks: int,
+    ) -> None:
+        self._loader, self._plan, self._skips = loader, plan, skips
+        self._microbatches, self._rank = microbatches, rank
+        self._settings = {"kind": "the train spec's loader", "ranks": ranks}
+        self._first_step = 0
+
+    def start_at(self, step: int, lookup: Callable[[str], Any] | None) -> None:
+        self._first_step = step
+        if lookup is None:
+            return
+        if lookup(KEY) is not None:
+            saved = LoaderState.restore(lookup, self._rank)
+        else:
+            saved = LoaderState(streams={key: lookup(key) for key in self._loader.state_dict()})
+            if None in saved.streams.values():
+                raise UsageError(
+                    f"The loader or the number of ranks has changed since the checkpoint. {NEW_STAGE}"
+                )
+        saved.check(self._settings)
+        self._skips.check_resume(step, saved.skips)
+        for value in saved.streams.values():
+            if isinstance(value, bytes) and value.startswith(pickle.PROTO):  # as TorchTitan's loaders keep it
+                pickles.loads(value)  # refuses what the loader, which unpickles anything, must not see
+        self._loader.load_state_dict(saved.streams)
+
+    def __iter__(self) -> Iterator[torch.Tensor | Batch]:
+        batches = iter(self._loader)
+        for done in count(self._first_step):
+            dropped = self._skips.between(done, done + 1) * self._microbatches
+            kept = 0
+            for batch in islice(batches, dropped, dropped + self._microbatches):
+                kept += 1
+                yield _as_rows(batch)
+            if kept < self._microbatches:
+                return
+
+    def state_dict(self) -> dict[str, Any]:
+        return LoaderState(self._settings, self._skips.ranges, streams=self._loader.state_dict()).flatten(
+            self._rank
+        )
+
+    def describe(self) -> list[str]:
+        tokens = self._plan.steps * self._plan.rows_per_step * (self._plan.seq_len + 1)
+        return [
+            f"The run reads {tokens:,} tokens by step {self._plan.steps:,}, from the train spec's own loader"
+        ]
+
+    def close(self) -> None:
+        if close := getattr(self._loader, "close", None):
+            close()
+
+
+def _as_rows(batch: Batch) -> torch.Tensor | Batch:
+    inputs, labels = batch
+    tokens = inputs.get("input")
+    if (
+        len(inputs) == 1
+        and tokens is not None
+        and labels.ndim == 2
+        and torch.equal(tokens[:, 1:], labels[:, :-1])
+    ):
+        return torch.cat([tokens, labels[:, -1:]], dim=1).long()
+    return batch

@@ -1,0 +1,182 @@
+"""A TorchTitan job's rows of tokens: from `[data]`, `training.dataset` or the train spec's own loader."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import Any, Protocol
+
+from torchtitan.components.dataloader import BaseDataLoader
+from torchtitan.components.tokenizer import BaseTokenizer
+from torchtitan.hf_datasets.text_datasets import build_text_dataloader
+
+from torchtitan_tst.data.loading.loader import RowLoader
+from torchtitan_tst.data.loading.plan import ReadPlan
+from torchtitan_tst.data.loading.skips import Skips
+from torchtitan_tst.data.loading.sources import find_all, id_limit, open_shards, open_sources
+from torchtitan_tst.data.loading.state import KEY, NEW_STAGE, LoaderState
+from torchtitan_tst.data.loading.validation import ValidationRows
+from torchtitan_tst.data.text.documents import read_documents
+from torchtitan_tst.errors import UsageError
+from torchtitan_tst.hosts.titan_toml.config import Config
+from torchtitan_tst.hosts.titan_toml.data.dataset import dataset_source, from_stock, open_dataset
+from torchtitan_tst.hosts.titan_toml.data.own_loader import OwnRows
+from torchtitan_tst.hosts.titan_toml.data.tokenizer import as_encoder
+from torchtitan_tst.hosts.titan_toml.run import Run
+from torchtitan_tst.runs.checkpoint import SavedState
+
+
+class Rows(Protocol):
+    def __iter__(self) -> Iterator[Any]:
+        """One int64 tensor of rows a microbatch.
+
+        A train spec's own loader may make batches that rows cannot express, with masked labels or further
+        inputs. Those come as it made them, as `(inputs, labels)`.
+        """
+
+    def state_dict(self) -> dict[str, Any]:
+        """Flat, and to be saved under `dataloader.`."""
+
+    def describe(self) -> list[str]: ...
+
+    def close(self) -> None: ...
+
+
+def train_rows(
+    config: Config,
+    tokenizer: BaseTokenizer | None,
+    plan: ReadPlan,
+    *,
+    vocab_size: int,
+    dp_rank: int,
+    dp_world_size: int,
+    step: int,
+    saved: SavedState | None,
+    stock_builder: Callable[..., BaseDataLoader],
+) -> Rows:
+    """The rows after `step` steps: from where `saved` stood, or from the start of the data if it is None."""
+    data, training = config.data, config.training
+    lookup = _lookup(saved) if saved and step else None
+    if not data.train and (data.weights or data.superposition_weights):
+        raise UsageError("data.weights needs data.train, the sources to mix.")
+    # TorchTitan's workers each read the data set in their own way, which only its own loader reproduces.
+    workers = training.dataloader.num_workers and not plan.switch_step
+    if not data.train and (stock_builder is not build_text_dataloader or workers):
+        if plan.in_superposition(step + 1):
+            raise UsageError(
+                "Superposition needs long rows of unbroken text, which a custom build_dataloader_fn "
+                "does not promise. Name the data in data.train, or add it to TorchTitan's DATASETS."
+            )
+        loader = stock_builder(
+            dp_world_size=dp_world_size, dp_rank=dp_rank, tokenizer=tokenizer, job_config=config
+        )
+        microbatches = plan.rows_per_step // (training.local_batch_size * dp_world_size)
+        own = OwnRows(
+            loader, plan, Skips(data.skip_steps), microbatches=microbatches, rank=dp_rank, ranks=dp_world_size
+        )
+        own.start_at(step, lookup)
+        return own
+
+    encoder = as_encoder(tokenizer, vocab_size)
+    if data.train:
+        sources = open_sources(data, encoder, vocab_size, dp_rank, dp_world_size)
+    else:
+        sources = [dataset_source(training.dataset, training.dataset_path, encoder, dp_rank, dp_world_size)]
+    if lookup is None:
+        state = None
+    elif lookup(KEY) is not None:
+        state = LoaderState.restore(lookup, dp_rank)
+    else:
+        _check_stock(lookup("world_size"), dp_world_size, bool(data.train))
+        state = from_stock(lookup(f"dp_rank_{dp_rank}"), sources[0], step * plan.rows_per_step)
+    return RowLoader(
+        sources,
+        data,
+        encoder,
+        plan,
+        batch_size=training.local_batch_size,
+        rank=dp_rank,
+        ranks=dp_world_size,
+        step=step,
+        saved=state,
+    )
+
+
+def validation_rows(
+    config: Config, tokenizer: BaseTokenizer | None, *, vocab_size: int, dp_rank: int, dp_world_size: int
+) -> ValidationRows:
+    """The held-out rows of `data.validation`, or else of `validation.dataset`."""
+    data, validation = config.data, config.validation
+    encoder = as_encoder(tokenizer, vocab_size)
+    paths, files = find_all("data.validation", data.validation)
+    texts: Iterator[str] | None = None
+    if files:
+        texts = filter(None, chain.from_iterable(read_documents(file, data.text_field) for file in files))
+    elif not paths:
+        stock = open_dataset("validation", validation.dataset, validation.dataset_path)
+        texts = stock.texts(stock.dataset)
+    return ValidationRows(
+        open_shards(paths, data, encoder, vocab_size, 1).shards if paths else [],
+        texts,
+        encoder,
+        vocab_size=id_limit(data, encoder, vocab_size),
+        seq_len=validation.seq_len,
+        batch_size=validation.local_batch_size,
+        limit=None if validation.steps == -1 else validation.steps * validation.local_batch_size,
+        rank=dp_rank,
+        ranks=dp_world_size,
+    )
+
+
+def open_rows(run: Run, *, dp_rank: int, dp_world_size: int) -> Rows:
+    """The rows that this launch trains on, from where its checkpoint stood if that counts."""
+    start = partial(
+        train_rows,
+        run.config,
+        run.tokenizer,
+        run.read_plan,
+        vocab_size=run.model_args.vocab_size,
+        dp_rank=dp_rank,
+        dp_world_size=dp_world_size,
+        step=run.start.step,
+        stock_builder=run.spec.build_dataloader_fn,
+    )
+    try:
+        return start(saved=run.restores("dataloader"))
+    except UsageError as error:
+        if NEW_STAGE not in str(error) or "dataloader" not in run.config.checkpoint.exclude_from_loading:
+            raise
+    # The setting has been used once, but the data has changed again.
+    assert run.origin is not None
+    run.origin = replace(run.origin, not_loaded=(*run.origin.not_loaded, "dataloader"))
+    return start(saved=None)
+
+
+def check_data(run: Run) -> list[str]:
+    """Raise the data errors that the launch's first rank would, and return its start-up lines."""
+    first_rank = {"dp_rank": 0, "dp_world_size": run.dims.dp_replicate * run.dims.dp_shard}
+    with closing(open_rows(run, **first_rank)) as rows:
+        next(iter(rows), None)
+        if run.config.validation.enable:
+            validation_rows(run.config, run.tokenizer, vocab_size=run.model_args.vocab_size, **first_rank)
+        return rows.describe()
+
+
+def _lookup(saved: SavedState) -> Callable[[str], Any]:
+    return lambda key: saved[name] if (name := f"dataloader.{key}") in saved else None
+
+
+def _check_stock(saved_ranks: int | None, ranks: int, own_data: bool) -> None:
+    if saved_ranks is None:
+        raise UsageError(
+            "The checkpoint does not say how far its data was read. To read from the start, run with "
+            "--checkpoint.exclude_from_loading dataloader."
+        )
+    if own_data:
+        raise UsageError(f"data.train is set, and the checkpoint was reading training.dataset. {NEW_STAGE}")
+    if saved_ranks != ranks:
+        raise UsageError(
+            f"The number of data-parallel ranks has changed since the checkpoint: {saved_ranks} then, "
+            f"{ranks} now. {NEW_STAGE}"
+        )

@@ -1,0 +1,129 @@
+"""A run's description: its resolved config, with its model's shape and the fingerprints of its inputs."""
+
+import os
+from dataclasses import asdict
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import torch
+from torchtitan.components.lr_scheduler import build_lr_schedulers
+from torchtitan.config.job_config import LRScheduler
+
+from torchtitan_tst.data.loading.sources import open_sources
+from torchtitan_tst.hosts.titan_toml.config import flat_settings
+from torchtitan_tst.hosts.titan_toml.data.rows import validation_rows
+from torchtitan_tst.hosts.titan_toml.data.tokenizer import as_encoder
+from torchtitan_tst.hosts.titan_toml.launch_config import launch_config
+from torchtitan_tst.hosts.titan_toml.model.architecture import as_dict
+from torchtitan_tst.hosts.titan_toml.run import Run
+from torchtitan_tst.runs.description import VERSION, Description, as_json_values, changes_between
+from torchtitan_tst.runs.folder import METADATA
+from torchtitan_tst.runs.identity import OPTIMIZER_KEYS
+from torchtitan_tst.runs.lifecycle import LaunchRecord
+from torchtitan_tst.runs.origin import Origin
+from torchtitan_tst.runs.plan import Sizes
+
+SAMPLE_BYTES = 1 << 20  # from each end of a file of initial weights
+
+
+def launch_record(run: Run, sizes: Sizes) -> LaunchRecord:
+    """What this launch leaves in its dump folder."""
+    resolved = description(run, sizes)
+    resolved["device"] = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    resolved |= {"branched_from": None, "working_folder": os.getcwd()}
+    if run.origin and not (run.origin.foreign and run.origin.weights_only):
+        _add_history(run, run.origin, resolved)
+    return LaunchRecord(
+        Description(resolved), launch_config(run.config), Path(run.config.model.hf_assets_path)
+    )
+
+
+def description(run: Run, sizes: Sizes) -> dict[str, Any]:
+    """The config and what follows from it, as JSON values: all that a report needs, with no torch."""
+    stock_lr = run.spec.build_lr_schedulers_fn is build_lr_schedulers
+    resolved = {
+        "version": VERSION,
+        **run.config.to_dict(),
+        "model_args": as_dict(run.model_args),
+        "schedule": asdict(run.schedule),
+        "tables": run.start.stem,
+        "sizes": {**asdict(sizes), "total": sizes.total, "active": sizes.active},
+        "ranks": run.dims.world_size,
+        "rows_per_step": run.rows_per_step,
+        "lr_phases": lr_phases(run.config.lr_scheduler, run.config.training.steps) if stock_lr else None,
+        **_data(run),
+    }
+    return as_json_values(resolved)
+
+
+def lr_phases(section: LRScheduler, steps: int) -> dict[str, int]:
+    """The lengths in TorchTitan's warmup-stable-decay schedule."""
+    total = steps if section.total_steps is None else section.total_steps
+    warmup = min(int(section.warmup_steps), total)
+    decay = total if section.decay_ratio is None else round(total * section.decay_ratio)
+    return {"total": total, "warmup": warmup, "decay": min(decay, total - warmup)}
+
+
+def _data(run: Run) -> dict[str, Any]:
+    """Fingerprints of contents, not of paths. `validation` holds pairs: after this step, those rows."""
+    config, vocab_size = run.config, run.model_args.vocab_size
+    found: dict[str, Any] = {"tokenizer": None, "train": None, "validation": []}
+    sizes: list[Any] = [None]
+    if config.data.train or config.validation.enable:
+        encoder = as_encoder(run.tokenizer, vocab_size)
+        found["tokenizer"] = encoder.fingerprint
+    if config.data.train:
+        sources = open_sources(config.data, encoder, vocab_size, 0, 1)
+        found["train"] = [source.fingerprint for source in sources]
+        sizes = [source.tokens for source in sources]
+    if config.validation.enable:
+        digest = sha256(str(config.validation.seq_len).encode())
+        for rows in validation_rows(config, run.tokenizer, vocab_size=vocab_size, dp_rank=0, dp_world_size=1):
+            digest.update(rows[rows[:, 0] >= 0].numpy().astype("<u4").tobytes())
+        found["validation"].append([run.start.step, digest.hexdigest()[:16]])
+    if weights := _initial_weights(run):
+        found["initial_weights"] = weights
+    return {"fingerprints": found, "train_tokens": sum(sizes) if all(sizes) else None}
+
+
+def _initial_weights(run: Run) -> str | None:
+    """A fingerprint of the weights that the run starts from, if they are not random."""
+    checkpoint, origin = run.config.checkpoint, run.origin
+    if origin and not origin.foreign:
+        return None  # `_add_history` carries it over
+    if origin:
+        files = [origin.saved.path / METADATA] if origin.weights_only else []  # it holds the save's own id
+    elif checkpoint.enable and checkpoint.initial_load_in_hf:
+        files = sorted(
+            Path(checkpoint.initial_load_path or run.config.model.hf_assets_path).glob("*.safetensors")
+        )
+    else:
+        return None
+    digest = sha256()
+    for path in files:
+        with path.open("rb") as file:
+            digest.update(file.read(SAMPLE_BYTES))
+            file.seek(max(0, path.stat().st_size - SAMPLE_BYTES))
+            digest.update(file.read())
+    return digest.hexdigest()[:16] if files else None
+
+
+def _add_history(run: Run, origin: Origin, resolved: dict[str, Any]) -> None:
+    """Say whose the earlier steps are, and what they had that a resume may change."""
+    step, earlier = run.start.step, origin.description
+    if origin.foreign:
+        resolved["branched_from"] = {"folder": str(origin.saved.path.absolute().parent.parent), "step": step}
+    if earlier is None:  # stock TorchTitan saved it
+        return
+    changes = changes_between(earlier.settings, flat_settings(run.config)) if step else {}
+    resolved["earlier_settings"] = earlier.earlier_settings + [
+        f"{key} = {old} until step {step}"
+        for key, (old, _) in changes.items()
+        if key.startswith(OPTIMIZER_KEYS)
+    ]
+    if not origin.foreign:
+        prints, known = resolved["fingerprints"], earlier.values["fingerprints"]
+        resolved["branched_from"] = earlier.values["branched_from"]
+        prints["validation"][:0] = [pair for pair in known["validation"] if pair[0] < step]
+        prints |= {key: known[key] for key in ["initial_weights"] if key in known}

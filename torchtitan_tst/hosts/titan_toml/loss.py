@@ -1,0 +1,38 @@
+"""The train spec's loss, with the gradient scale that each layout needs."""
+
+import torch
+from torch import Tensor
+from torchtitan.distributed import ParallelDims
+
+from torchtitan_tst.hosts.titan_toml.checks import is_ddp
+from torchtitan_tst.hosts.titan_toml.run import Run
+from torchtitan_tst.superposition.loss import bag_cross_entropy
+from torchtitan_tst.superposition.schedule import slot_weights
+
+
+class BagLoss:
+    """The train spec's loss: a sum over targets, which the trainer divides by their count."""
+
+    def __init__(self, run: Run, dims: ParallelDims, device: torch.device) -> None:
+        self.run, self.dims = run, dims
+        self.vocab_group = dims.get_mesh("tp").get_group() if dims.tp_enabled else None
+        self.slot_weights = slot_weights(run.schedule.weighting, run.schedule.target_bag).to(device)
+
+    def __call__(self, factors: tuple[Tensor, Tensor], labels: Tensor) -> Tensor:
+        targets = labels if labels.ndim == 3 else labels[..., None]
+        slots = targets.shape[-1]
+        weights = self.slot_weights if slots > 1 else None
+        chunk = self.run.config.speed.head_chunk
+        loss = bag_cross_entropy(*factors, targets, weights, "sum", vocab_group=self.vocab_group, chunk=chunk)
+        if self.dims.pp_enabled:
+            # A pipeline runs backward on this sum, and TorchTitan divides only the loss that it reports.
+            return with_gradient_times(loss, 1 / (self.run.positions_per_step * slots))
+        if is_ddp(self.dims):
+            # DDP averages gradients that are already divided by the global count. A summing hook would
+            # count earlier microbatches again, since each one reduces the accumulated gradient.
+            return with_gradient_times(loss, self.dims.dp_replicate)
+        return loss
+
+
+def with_gradient_times(value: Tensor, factor: float) -> Tensor:
+    return value.detach() + (value - value.detach()) * factor

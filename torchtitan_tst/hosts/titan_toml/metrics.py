@@ -1,0 +1,158 @@
+"""Log tokens apart from positions, and bag loss apart from next-token loss."""
+
+import math
+import os
+import secrets
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+from torchtitan.components.metrics import MetricsProcessor, _get_metrics_rank
+from torchtitan.tools.logging import logger
+
+from torchtitan_tst.hosts.titan_toml.run import Run
+from torchtitan_tst.runs.folder import WandbRun
+from torchtitan_tst.runs.metrics_file import MetricsFile
+
+
+def is_milestone(run: Run, step: int) -> bool:
+    """The last step of either phase, which is always logged and validated."""
+    return step in (run.schedule.switch_step, run.config.training.steps)
+
+
+def validates(run: Run, step: int) -> bool:
+    validation = run.config.validation
+    return validation.enable and (step % validation.freq == 0 or is_milestone(run, step))
+
+
+def keep_wandb_run(run: Run) -> None:
+    """Have a restart log to the same wandb run, unless the user names one.
+
+    wandb ignores steps that it has seen, so a rollback starts a new run. The old one would keep its spike.
+    """
+    if not run.config.metrics.enable_wandb or run.config.metrics.save_for_all_ranks:
+        return
+    origin, earlier = run.origin, run.folder.wandb_run()
+    resumed = origin is not None and not origin.foreign and run.start.step > 0
+    restarted = any(os.environ.get(f"{name}_RESTART_COUNT", "0") != "0" for name in ("SLURM", "TORCHELASTIC"))
+    if earlier and (resumed or restarted):
+        for name, value in {"WANDB_PROJECT": earlier.project, "WANDB_TEAM": earlier.entity}.items():
+            if value:
+                os.environ.setdefault(name, value)
+        if not (origin and origin.rolls_back):
+            os.environ.setdefault("WANDB_RUN_ID", earlier.id)
+    run_id = os.environ.setdefault("WANDB_RUN_ID", secrets.token_hex(6))
+    entity = os.environ.get("WANDB_TEAM") or os.environ.get("WANDB_ENTITY")
+    run.folder.keep_wandb_run(WandbRun(run_id, os.environ.get("WANDB_PROJECT", "torchtitan"), entity))
+    if not {"WANDB_RESUME_FROM", "WANDB_FORK_FROM"} & os.environ.keys():
+        os.environ.setdefault("WANDB_RESUME", "allow")
+
+
+def writes_metrics(run: Run) -> bool:
+    """Whether this rank keeps metrics.jsonl and the wandb id."""
+    return dist.get_rank() == _metrics_rank(run) and not run.config.checkpoint.load_only
+
+
+def _metrics_rank(run: Run) -> int:
+    # TorchTitan forgets that this schedule, too, ends on the first rank.
+    if run.config.parallelism.pipeline_parallel_schedule == "DualPipeV":
+        return 0
+    return _get_metrics_rank(run.dims, run.config)
+
+
+class Metrics(MetricsProcessor):
+    """A mixin for the train spec's metrics processor, whose loggers and memory monitor it uses."""
+
+    def attach(self, run: Run) -> None:
+        self.run = run
+        self.logged_step = run.start.step
+        self.sources: list[Callable[[], dict[str, float]]] = []  # called on every rank, at each logged step
+        self.file = MetricsFile(run.folder.path, run.start.step) if writes_metrics(run) else None
+        self.prints = dist.get_rank() == _metrics_rank(run)
+        self.time_last_log = 0.0
+
+    def should_log(self, step: int) -> bool:
+        first_in_recovery = step == self.run.schedule.switch_step + 1
+        always = first_in_recovery or is_milestone(self.run, step) or validates(self.run, step)
+        return always or super().should_log(step)
+
+    def log(
+        self,
+        step: int,
+        global_avg_loss: float,
+        global_max_loss: float,
+        grad_norm: float,
+        extra_metrics: dict[str, Any] | None = None,
+    ) -> None:
+        run, extra = self.run, extra_metrics or {}
+        before, now = run.after(self.logged_step), run.after(step)
+        seconds = time.perf_counter() - (self.time_last_log or run.started_at or 0)
+        ranks = run.dims.world_size
+        tokens_per_second = (now.tokens - before.tokens) / seconds / ranks
+        positions_per_second = (now.positions - before.positions) / seconds / ranks
+        flops = self.num_flops_per_token * positions_per_second
+        mfu = {} if math.isnan(self.gpu_peak_flops) else {"mfu(%)": 100 * flops / self.gpu_peak_flops}
+        memory = self.device_memory_monitor.get_peak_stats()
+        more = {name: value for source in self.sources for name, value in source().items()}
+        phase = run.schedule.phase(step)
+
+        # Stock TorchTitan's curves hold next-token loss only, so they compare with other runs'.
+        curve = "loss_metrics/bag" if phase == "superposition" else "loss_metrics/global"
+        self.logger.log(
+            {
+                **extra,
+                f"{curve}_avg_loss": global_avg_loss,
+                f"{curve}_max_loss": global_max_loss,
+                "grad_norm": grad_norm,
+                "bag_size": run.schedule.bag_size_at(step),
+                "n_tokens_seen": now.tokens,
+                "n_positions_seen": now.positions,
+                "throughput(tps)": tokens_per_second,
+                "throughput(positions/s)": positions_per_second,
+                "tflops": flops / 1e12,
+                **mfu,
+                "time_metrics/end_to_end(s)": seconds / (step - self.logged_step),
+                "time_metrics/data_loading(s)": sum(self.data_loading_times) / len(self.data_loading_times),
+                "time_metrics/data_loading(%)": 100 * sum(self.data_loading_times) / seconds,
+                "memory/max_active(GiB)": memory.max_active_gib,
+                "memory/max_active(%)": memory.max_active_pct,
+                "memory/max_reserved(GiB)": memory.max_reserved_gib,
+                "memory/max_reserved(%)": memory.max_reserved_pct,
+                "memory/num_alloc_retries": memory.num_alloc_retries,
+                "memory/num_ooms": memory.num_ooms,
+                **more,
+            },
+            step,
+        )
+        if self.file:
+            line = {"step": step, "phase": phase, "loss": global_avg_loss, "grad_norm": grad_norm}
+            totals = {"tokens": now.tokens, "positions": now.positions, "seconds": round(now.seconds, 4)}
+            self.file.write({**line, "lr": extra.get("lr"), **totals, **more})
+        if self.prints:
+            color = self.color
+            logger.info(
+                f"{color.red}step: {step:2}  "
+                f"{color.green}{'bag_loss' if phase == 'superposition' else 'loss'}: {global_avg_loss:8.5f}  "
+                f"{color.orange}grad_norm: {grad_norm:7.4f}  "
+                f"{color.turquoise}memory: {memory.max_reserved_gib:5.2f}GiB({memory.max_reserved_pct:.2f}%)  "
+                f"{color.blue}tps: {tokens_per_second:,.0f}  positions/s: {positions_per_second:,.0f}  "
+                f"{color.cyan}tflops: {flops / 1e12:,.2f}"
+                + "".join(f"  {color.magenta}mfu: {value:.2f}%" for value in mfu.values())
+                + color.reset
+            )
+        self.logged_step = step
+        self.data_loading_times.clear()
+        self._restart_clock()
+
+    def log_validation(self, loss: float, step: int, extra_metrics: dict[str, Any] | None = None) -> None:
+        self.logger.log({"validation_metrics/loss": loss, **(extra_metrics or {})}, step)
+        if self.file:
+            self.file.write({"step": step, "val_loss": loss})
+        if self.prints:
+            logger.info(f"{self.color.yellow}validate step: {step:2}  loss: {loss:7.4f}{self.color.reset}")
+        self._restart_clock()
+
+    def _restart_clock(self) -> None:
+        self.time_last_log = time.perf_counter()
+        self.device_memory_monitor.reset_peak_stats()

@@ -1,0 +1,1 @@
+"""TorchTitan's models, reshaped and converted for bags and tables."""

@@ -1,0 +1,133 @@
+"""Convert a TorchTitan model in place, so that it trains on bags through the fused head."""
+
+import copy
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+
+from torchtitan_tst.errors import UsageError
+from torchtitan_tst.hosts.titan_toml.fixes import cpu
+from torchtitan_tst.superposition.modules import BagEmbedding, Head
+from torchtitan_tst.torch_internals import allow_recompiles, become, mix_in, remove_forward_hooks
+
+
+@dataclass
+class ByToken:
+    """Hands some blocks an argument that is made from the token ids, such as their table's rows."""
+
+    make: Callable[[Tensor, int | None], Mapping[int, Callable[[], Any]]]
+    layers: list[int]
+    pending: dict[int, Any] = field(default_factory=dict)
+
+    def start(self, ids: Tensor, microbatch: int | None) -> None:
+        """Prepare the arguments of one forward pass."""
+        self.pending = dict(self.make(ids if ids.ndim == 3 else ids[..., None], microbatch))
+
+    def hook_into(self, blocks: nn.ModuleDict) -> None:
+        """Call it last, so that the hooks lie outside recomputation and compilation."""
+        for layer in self.layers:
+            blocks[str(layer)].register_forward_pre_hook(partial(self._add_argument, layer), with_kwargs=True)
+
+    def _add_argument(self, layer: int, block: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        return args, {**kwargs, "by_token": self.pending.pop(layer)()}
+
+
+class BagModel(nn.Module):
+    """A mixin for a model with `tok_embeddings`, `layers` and `output`. A pipeline stage lacks some."""
+
+    tok_embeddings: Any
+    layers: Any
+    output: Any
+    separator: int | None = None
+    by_token: ByToken | None = None
+
+    def forward(
+        self,
+        tokens: Tensor,
+        *args: Any,
+        bags: Tensor | None = None,
+        microbatch: int | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """`tokens: (batch, positions)` stand in for `bags: (batch, positions, bag)`, if there are any.
+
+        `microbatch` is the number of this one in its step. Validation and pipelines give none.
+        """
+        if bags is not None and self.tok_embeddings is not None:
+            tokens = local_bags(bags, tokens, kwargs.get("positions"))
+        if self.by_token:
+            self.by_token.start(tokens, microbatch)
+        return super().forward(tokens, *args, **kwargs)
+
+    def init_weights(self, buffer_device: torch.device | None = None) -> None:
+        tied = self.output is not None and self.output.tied_to
+        if tied:
+            self.output.weight = self.tok_embeddings.weight
+        for parameter in self.parameters():
+            parameter.zero_()  # gpt_oss leaves its routers' biases as they were allocated
+        with cpu.distinct_shards():
+            super().init_weights(buffer_device=buffer_device)  # type: ignore[misc]
+        if tied:
+            self.output.tie(self.tok_embeddings)
+
+    def get_attention_masks(self, input_batch: Tensor, tokenizer: Any, extra_inputs: Any = None) -> Any:
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.eos_id = self.separator
+        return super().get_attention_masks(input_batch, tokenizer, extra_inputs)  # type: ignore[misc]
+
+
+def local_bags(bags: Tensor, tokens: Tensor, positions: Tensor | None) -> Tensor:
+    """Context parallelism gives a rank some positions of `tokens`, and leaves extra inputs whole."""
+    if positions is None or bags.shape[1] == tokens.shape[1]:
+        return bags
+    return bags.take_along_dim(positions.long()[..., None], dim=1)
+
+
+def convert(model: Any, *, tied: bool) -> Any:
+    embedding, output = getattr(model, "tok_embeddings", None), getattr(model, "output", None)
+    if type(embedding) is not nn.Embedding or type(output) is not nn.Linear or output.bias is not None:
+        raise UsageError(
+            f"{type(model).__name__} cannot be extended: it needs an nn.Embedding named tok_embeddings, and an "
+            "nn.Linear without bias named output, as TorchTitan's language models have."
+        )
+    become(embedding, BagEmbedding)
+    become(output, Head)
+    if tied or output.weight is embedding.weight:
+        model.output.tie(embedding)
+    return mix_in(model, BagModel)
+
+
+@contextmanager
+def missing_projections_allowed() -> Iterator[None]:
+    """TorchTitan's tensor-parallel plan names the projection that a table has replaced."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Parallelize plan key '.*w[13]' could not be resolved")
+        yield
+
+
+def adapt_to_layout(model: Any) -> None:
+    """Undo what TorchTitan's parallelism assumes of a head that returns logits."""
+    if (head := model.output) is not None:
+        # The loss reads the weight after the forward pass has ended.
+        for owner in (head, *head.tied_to):
+            if isinstance(owner, FSDPModule):
+                owner.set_reshard_after_forward(False)
+        remove_forward_hooks(head, "torch.distributed.tensor")  # they redistribute the logits
+    if model.by_token:
+        model.by_token.hook_into(model.layers)
+        # Two kinds of block, with and without recomputation, in two phases and in validation.
+        allow_recompiles(32)
+
+
+def reshard(model: nn.Module) -> None:
+    """After a forward pass with no backward pass, some of FSDP's parameters are still gathered."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()

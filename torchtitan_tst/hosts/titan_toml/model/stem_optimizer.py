@@ -1,0 +1,80 @@
+"""Step the tables with TorchTitan's optimizers, and save their state with theirs."""
+
+import io
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torchtitan.components.optimizer import OptimizersContainer
+
+from torchtitan_tst import pickles
+from torchtitan_tst.hosts.titan_toml.model.stem import TableModule
+from torchtitan_tst.hosts.titan_toml.run import Run
+from torchtitan_tst.runs.checkpoint import CLOCKS, SavedState, moment_keys
+from torchtitan_tst.stem.idle import IdleSteps
+from torchtitan_tst.torch_internals import mix_in
+
+
+class _WithTables(OptimizersContainer):
+    """A mixin. The tables are not an optimizer of their own: a resume would reset its learning rate."""
+
+    table_module: TableModule
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), **_table_state(self.table_module)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        store = self.table_module.tables.store
+        betas, eps = store.idle.betas, store.idle.eps
+        store.load_clock_state(pickles.load_saved_value(state_dict[CLOCKS]))
+        store.change_adamw(betas, eps)
+
+
+def _table_state(module: TableModule) -> dict[str, Any]:
+    store = module.tables.store
+    torch.save(store.clock_state(), packed := io.BytesIO())  # as bytes, since its size grows with the step
+    moments = {
+        key: module.whole(moment)
+        for layer, table in store.tables.items()
+        for key, moment in zip(moment_keys(layer), table[1:], strict=True)
+    }
+    return {**moments, CLOCKS: packed.getvalue()}
+
+
+def attach(optimizers: OptimizersContainer, module: TableModule, run: Run) -> Callable[[], dict[str, float]]:
+    """Have each optimizer step update the tables too. Returns the source of their metrics."""
+    mix_in(optimizers, _WithTables).table_module = module
+    config, tables = run.config, module.tables
+    steps_left = config.training.steps - run.start.step
+    norm = torch.zeros(())
+
+    def step(*args: Any) -> None:
+        nonlocal steps_left, norm
+        backbone, section = next(iter(optimizers)).param_groups[0], config.stem
+        decay = backbone["weight_decay"] if section.weight_decay is None else section.weight_decay
+        tables.step(backbone["lr"] * section.lr_scale, decay, config.training.max_norm)
+        # TorchTitan waits for the device before it logs, so this copy needs no wait of its own.
+        norm = tables.last_norm.to("cpu", non_blocking=True)
+        steps_left -= 1
+        if not steps_left and config.checkpoint.last_save_model_only:
+            tables.store.settle()
+
+    optimizers.register_step_post_hook(step)
+    if run.origin and not run.restores("optimizer") and f"optimizer.{CLOCKS}" in run.origin.saved:
+        saved = run.origin.saved
+        module.after_load = lambda: _settle_and_forget(module, saved)
+    return lambda: {"table_grad_norm": norm.item()}
+
+
+def _settle_and_forget(module: TableModule, saved: SavedState) -> None:
+    """A full checkpoint's weights are whole only with its moments, even for a run that wants just the weights."""
+    store, state = module.tables.store, _table_state(module)
+    fresh = IdleSteps(store.idle.betas, store.idle.eps)
+    saved.load({"optimizer": state})
+    store.load_clock_state(pickles.load_saved_value(saved[f"optimizer.{CLOCKS}"]))
+    store.settle()
+    for table in store.tables.values():
+        table.exp_avg.zero_()
+        table.exp_avg_sq.zero_()
+    store.idle, store.clocks[:] = fresh, 0

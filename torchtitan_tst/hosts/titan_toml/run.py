@@ -1,0 +1,159 @@
+"""One run's plan: everything that follows from its config and checkpoint, before any weights exist."""
+
+import time
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torchtitan.components.tokenizer import BaseTokenizer, build_hf_tokenizer
+from torchtitan.config import TORCH_DTYPE_MAP
+from torchtitan.distributed import ParallelDims
+from torchtitan.protocols.train_spec import TrainSpec
+
+from torchtitan_tst.data.loading.plan import ReadPlan
+from torchtitan_tst.data.text.encoder import resolve_tokenizer
+from torchtitan_tst.errors import UsageError
+from torchtitan_tst.hosts.titan_toml import checks
+from torchtitan_tst.hosts.titan_toml.config import Config, flat_settings, run_folder, settle
+from torchtitan_tst.hosts.titan_toml.model.flavors import model_args_for
+from torchtitan_tst.runs.checkpoint import SavedState
+from torchtitan_tst.runs.folder import RunFolder
+from torchtitan_tst.runs.identity import refuse_plain_changes
+from torchtitan_tst.runs.origin import Origin, find_origin
+from torchtitan_tst.runs.record import Record, continued, unseen_settings
+from torchtitan_tst.superposition.schedule import Schedule
+
+
+@dataclass
+class Run:
+    config: Config
+    dims: ParallelDims
+    model_args: Any
+    spec: TrainSpec
+    rows_per_step: int
+    origin: Origin | None
+    start: Record
+    started_at: float | None = None
+
+    @classmethod
+    def plan(cls, config: Config, spec: TrainSpec, world_size: int) -> "Run":
+        """Raises `UsageError` for whatever is wrong with the config. Needs no process group."""
+        settle(config)
+        checks.check_settings(config)
+        dims = checks.parallel_dims(config, world_size)
+        rows = checks.rows_per_step(config, dims)
+        args = model_args_for(config, spec.model_args)
+        checks.check_model(config, args)
+        checks.check_layout(config, spec, args, dims)
+
+        start = Record(
+            schedule=config.superposition.schedule(config.training.steps),
+            stem=config.stem.method(args.n_layers),
+            model=unseen_settings(args),
+        )
+        origin = find_origin(run_folder(config), config.checkpoint)
+        if origin and not origin.weights_only:
+            settings = flat_settings(config)
+            start = continued(origin, start, settings)
+            if origin.description and not origin.foreign:
+                restarts_data = "dataloader" in config.checkpoint.exclude_from_loading
+                refuse_plain_changes(
+                    origin.saved.path, origin.description.settings, settings, restarts_data=restarts_data
+                )
+            if "train_state" in config.checkpoint.exclude_from_loading:
+                raise UsageError(
+                    "checkpoint.exclude_from_loading cannot hold train_state, since the step decides the phase. "
+                    "To count from 0 again, set checkpoint.initial_load_model_only = true."
+                )
+        return cls(config, dims, args, spec, rows, origin, start)
+
+    @cached_property
+    def tokenizer(self) -> BaseTokenizer | None:
+        return _tokenizer(self.config, self.spec, self.model_args.vocab_size)
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.start.schedule
+
+    @property
+    def folder(self) -> RunFolder:
+        return run_folder(self.config)
+
+    @property
+    def positions_per_step(self) -> int:
+        return self.rows_per_step * self.config.training.seq_len
+
+    @property
+    def microbatches(self) -> int:
+        """In a step, on each rank."""
+        ranks = self.dims.dp_replicate * self.dims.dp_shard
+        return self.rows_per_step // (self.config.training.local_batch_size * ranks)
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        """TorchTitan has no mixed precision under tensor or pipeline parallelism without FSDP."""
+        training, dims = self.config.training, self.dims
+        mixed = dims.fsdp_enabled or not (dims.tp_enabled or dims.pp_enabled)
+        return TORCH_DTYPE_MAP[training.mixed_precision_param if mixed else training.dtype]
+
+    @property
+    def separator(self) -> int | None:
+        """The token that ends a document. TorchTitan knows it only as BOS where the two are the same."""
+        eos = getattr(self.tokenizer, "eos_id", None)
+        return getattr(self.tokenizer, "bos_id", None) if eos is None else eos
+
+    @property
+    def read_plan(self) -> ReadPlan:
+        schedule, training = self.schedule, self.config.training
+        return ReadPlan(
+            seq_len=training.seq_len,
+            rows_per_step=self.rows_per_step,
+            steps=training.steps,
+            switch_step=schedule.switch_step,
+            span=schedule.input_bag,
+            lookahead=schedule.bag_size - 1 if schedule.sides == "output" else 0,
+        )
+
+    def describe_schedule(self) -> str:
+        schedule, steps = self.schedule, self.config.training.steps
+        if not schedule.switch_step:
+            return f"Next-token training for all {steps:,} steps."
+        return (
+            f"Superposition for steps 1 to {schedule.switch_step:,} of {steps:,}: bags of {schedule.bag_size}, "
+            f"sides {schedule.sides}, weighting {schedule.weighting}."
+        )
+
+    def restores(self, part: str) -> SavedState | None:
+        """The checkpoint that gives this part of the state, such as "optimizer", if any does."""
+        if not self.origin or self.origin.weights_only or part in self.origin.not_loaded:
+            return None
+        return self.origin.saved
+
+    def after(self, step: int) -> Record:
+        start, positions = self.start, self.positions_per_step
+        return replace(
+            start,
+            step=step,
+            tokens=start.tokens + positions * self.schedule.tokens_per_position(start.step + 1, step),
+            positions=start.positions + positions * (step - start.step),
+            seconds=start.seconds + (time.perf_counter() - self.started_at if self.started_at else 0),
+        )
+
+
+def _tokenizer(config: Config, spec: TrainSpec, vocab_size: int) -> BaseTokenizer | None:
+    if spec.build_tokenizer_fn is None:
+        return None
+    model = config.model
+    try:
+        if spec.build_tokenizer_fn is build_hf_tokenizer:
+            model.hf_assets_path = str(resolve_tokenizer(model.hf_assets_path))
+        tokenizer = spec.build_tokenizer_fn(config)
+    except (UsageError, OSError) as error:
+        raise UsageError(f"model.hf_assets_path must name a tokenizer. {error}") from error
+    if tokenizer.get_vocab_size() > vocab_size:
+        raise UsageError(
+            f"The tokenizer in {model.hf_assets_path} has {tokenizer.get_vocab_size():,} tokens, more than the "
+            f"model's vocabulary of {vocab_size:,}. Raise model.vocab_size, or change model.hf_assets_path."
+        )
+    return tokenizer

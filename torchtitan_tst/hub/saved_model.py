@@ -1,0 +1,127 @@
+"""Read a run's model out of its dump folder under Hugging Face's names, one tensor at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+from torch import Tensor
+
+from torchtitan_tst import pickles
+from torchtitan_tst.errors import UsageError
+from torchtitan_tst.hub.names import as_hugging_face
+from torchtitan_tst.runs.checkpoint import CLOCKS, SavedState, moment_keys
+from torchtitan_tst.runs.description import Description, changes_between
+from torchtitan_tst.runs.folder import METADATA, RunFolder
+from torchtitan_tst.runs.hf_config import to_hf_config
+from torchtitan_tst.runs.record import Record
+from torchtitan_tst.stem.adamw import Table
+from torchtitan_tst.stem.store import Store
+
+BACKBONE = ("tok_embeddings.", "layers.", "norm.", "output.")
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    """One checkpoint of a run, with the description that it was saved under."""
+
+    folder: Path
+    description: Description
+    step: int
+    saved: SavedState
+
+    @classmethod
+    def open(cls, run_dir: Path, step: int | None = None) -> "SavedModel":
+        """The latest checkpoint, or the one of `step`, which may then be from before the switch."""
+        folder = RunFolder.open(run_dir)
+        steps = folder.saved_steps()
+        if not steps:
+            raise UsageError(f"{folder.checkpoints} has no complete checkpoint.")
+        if step is not None and step not in steps:
+            raise UsageError(f"{folder.checkpoints} has no step {step}. It has {', '.join(map(str, steps))}.")
+        chosen = max(steps) if step is None else step
+        saved = SavedState(steps[chosen])
+        description = saved.description(run_dir)
+        assert description is not None
+        model = cls(run_dir, description, chosen, saved)
+        switch_step = model._record.schedule.switch_step if model._record else description.switch_step
+        if step is None and 0 < chosen <= switch_step:
+            raise UsageError(
+                f"The latest checkpoint of {run_dir}, step {chosen}, is still in superposition, which ends "
+                f"after step {switch_step}. Train on, or ask for it with --step {chosen}."
+            )
+        return model
+
+    @cached_property
+    def keys(self) -> list[str]:
+        """Empty for a checkpoint that `checkpoint.last_save_in_hf` wrote."""
+        return list(self.saved.entries) if (self.saved.path / METADATA).is_file() else []
+
+    @cached_property
+    def _record(self) -> Record | None:
+        return Record.read(self.saved) if "train_state.step" in self.keys else None
+
+    @property
+    def tokenizer(self) -> Path:
+        """The folder of the one that it was trained with."""
+        return self.saved.tokenizer(self.folder)
+
+    @property
+    def stem(self) -> dict[str, Any] | None:
+        """The layers and mode of its tables, if it has any."""
+        return self.saved.stem if self.keys else None
+
+    def hf_config(self) -> dict[str, Any]:
+        """The config of the stock class, which knows nothing of tables or expert biases."""
+        description = self.description
+        # A checkpoint of the first release has only the folder's description, which a later launch could replace.
+        for key, (was, now) in changes_between(
+            self._record.model if self._record else {}, description.model_args
+        ).items():
+            raise UsageError(
+                f"{self.saved.path} was trained with model.{key} = {was!r}, but the config.json of {self.folder} says "
+                f"{now!r}: another launch has replaced it. Restore that file and the tokenizer."
+            )
+        config = to_hf_config(description.family, description.flavor, description.model_args)
+        return {**config, "max_position_embeddings": description.context_length}
+
+    def backbone(self) -> Iterator[tuple[str, Tensor]]:
+        """Every weight of the stock class that the checkpoint has."""
+        if not self.keys:
+            for path in sorted(self.saved.path.glob("*.safetensors")):
+                with safe_open(path, "pt") as file:
+                    yield from ((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
+        args = self.description.model_args
+        for key in sorted(self.keys):
+            is_tied_head = key == "output.weight" and args["enable_weight_tying"]
+            if key.startswith(BACKBONE) and not is_tied_head and not _is_expert_bias(key):
+                yield from as_hugging_face(key, self.saved.tensor(key), self.description.family, args)
+
+    def expert_biases(self) -> dict[int, Tensor]:
+        """Each MoE layer's balancing bias, or none if they would not change the routing."""
+        biases = {int(key.split(".")[1]): self.saved.tensor(key) for key in self.keys if _is_expert_bias(key)}
+        return biases if any(bias.any() for bias in biases.values()) else {}
+
+    def table(self, layer: int) -> Tensor:
+        """A layer's table, with every row caught up. The moments are read one rank's columns at a time."""
+        key = f"stem_tables.{layer}"
+        table = self.saved.tensor(key)
+        if f"optimizer.{CLOCKS}" not in self.saved:  # a weights-only checkpoint is settled before it is saved
+            return table
+        state = pickles.load_saved_value(self.saved[f"optimizer.{CLOCKS}"])
+        entry: Any = self.saved.entries[key]
+        for start, width in {(chunk.offsets[1], chunk.sizes[1]) for chunk in entry.chunks if chunk.sizes[1]}:
+            columns = slice(start, start + width)
+            moments = (self.saved.tensor(f"optimizer.{name}", columns, dim=1) for name in moment_keys(layer))
+            part = Table(table[:, columns].contiguous(), *moments)
+            store = Store({layer: part}, state["betas"], state["eps"])
+            store.load_clock_state(state)
+            store.settle()
+            table[:, columns] = part.weight
+        return table
+
+
+def _is_expert_bias(key: str) -> bool:
+    return key.startswith("layers.") and key.endswith(".moe.expert_bias")

@@ -1,0 +1,1 @@
+"""The backbone's optimizers, in plain PyTorch."""

@@ -1,0 +1,60 @@
+"""Read a checkpoint's pickles without running code from them. A dump folder may have come from anyone."""
+
+import io
+import pickle
+import re
+from typing import Any
+
+import torch
+
+from torchtitan_tst import stock_guard
+from torchtitan_tst.errors import UsageError
+
+# What DCP's metadata and a data loader's state are made of. Building any of these has no side effect.
+_PLAIN = re.compile(
+    r"builtins\.(set|frozenset|bytearray|slice|range|complex)"
+    r"|collections\.(OrderedDict|defaultdict|deque)"
+    r"|_codecs\.encode"
+    r"|pathlib(\._local)?\.(Pure)?PosixPath"
+    r"|numpy\.(ndarray|dtype|_?core\.multiarray\.(_reconstruct|scalar)|_?core\.numeric\._frombuffer)"
+    r"|torch\.(Size|_utils\._rebuild_tensor_v2|serialization\._get_layout)"
+    r"|torch\.distributed\.checkpoint\.filesystem\._StorageInfo"
+    r"|torch\.distributed\.checkpoint\.metadata\.(Metadata|MetadataIndex|StorageMeta|TensorProperties"
+    r"|_MEM_FORMAT_ENCODING|(Tensor|Bytes|Chunk)StorageMetadata)"
+)
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        full = f"{module}.{name}"
+        if _PLAIN.fullmatch(full) or (module == "torch" and isinstance(vars(torch).get(name), torch.dtype)):
+            return super().find_class(module, name)
+        if full == "torch.storage._load_from_bytes":  # which itself would unpickle anything
+            return load_saved_value
+        if full == f"{stock_guard.__name__}.{stock_guard.refuse_stock_reader.__name__}":
+            return str
+        for allowed in torch.serialization.get_safe_globals():
+            if callable(allowed) and (allowed.__module__, allowed.__qualname__) == (module, name):
+                return allowed
+        raise _not_plain(full)
+
+
+def loads(content: bytes) -> Any:
+    """`pickle.loads`, for plain data only."""
+    return _Unpickler(io.BytesIO(content)).load()
+
+
+def load_saved_value(content: bytes) -> Any:
+    """What `torch.save` wrote, if it is plain data."""
+    try:
+        return torch.load(io.BytesIO(content), weights_only=True)
+    except pickle.UnpicklingError as error:
+        named = re.search(r"GLOBAL (\S+)", str(error))
+        raise _not_plain(named[1] if named else "an object") from error
+
+
+def _not_plain(name: str) -> UsageError:
+    return UsageError(
+        f"The checkpoint holds {name}, which is not plain data, and loading it could run code. If it is a class of "
+        "your own data loader's state, allow it with torch.serialization.add_safe_globals in your config module."
+    )

@@ -1,0 +1,147 @@
+"""The typed record of a run, and of each of its launches. This file imports no torch."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torchtitan_tst.errors import UsageError
+from torchtitan_tst.files import write_whole
+
+VERSION = 1
+# What a description holds besides the config's sections.
+DERIVED = (
+    *("version", "model_args", "schedule", "tables", "sizes", "ranks", "rows_per_step", "lr_phases"),
+    *("fingerprints", "train_tokens", "device", "branched_from", "working_folder", "earlier_settings"),
+)
+
+
+def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """`{"a": {"b": 1}}` as `{"a.b": 1}`."""
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
+def as_json_values(value: Any) -> Any:
+    """What `value` would be after a round trip through JSON, so that it compares with a stored one."""
+    return json.loads(json.dumps(value, default=str))
+
+
+@dataclass(frozen=True)
+class Description:
+    """A launch's resolved config, with the model's shape and the data's fingerprints.
+
+    A dump folder has that of its latest launch, and each checkpoint has that of the launch that saved it.
+    """
+
+    values: dict[str, Any]
+
+    @classmethod
+    def read(cls, path: Path) -> "Description":
+        """Refuses a file that is missing, damaged, someone else's or from a later release."""
+        try:
+            values = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise UsageError(
+                f"{path.parent} is not a run's dump folder. Cannot read {path}: {error}"
+            ) from error
+        if (
+            isinstance(values, dict)
+            and isinstance(values.get("version"), int)
+            and values["version"] > VERSION
+        ):
+            raise UsageError(
+                f"{path.parent} was made by a newer torchtitan-tst. Upgrade it to open this run."
+            )
+        if not isinstance(values, dict) or not {"model_args", "fingerprints"} <= values.keys():
+            raise UsageError(
+                f"{path.parent} is not a run's dump folder: its {path.name} is not one that we wrote."
+            )
+        return cls(values)
+
+    def write(self, path: Path) -> None:
+        """Replace `path`, whole or not at all."""
+        write_whole(path, json.dumps(self.values, indent=2).encode() + b"\n")
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The config, by keys such as `optimizer.lr`."""
+        return flatten({name: section for name, section in self.values.items() if name not in DERIVED})
+
+    @property
+    def model_args(self) -> dict[str, Any]:
+        """The model's shape, by TorchTitan's names."""
+        return self.values["model_args"]
+
+    @property
+    def family(self) -> str:
+        """Such as `llama3`."""
+        return self.values["model"]["name"]
+
+    @property
+    def flavor(self) -> str:
+        """Such as `tst-270m`."""
+        return self.values["model"]["flavor"]
+
+    @property
+    def seq_len(self) -> int:
+        """The positions of a training sequence."""
+        return self.values["training"]["seq_len"]
+
+    @property
+    def context_length(self) -> int:
+        """The longest text that the model is meant for."""
+        return max(self.seq_len, self.values["model"].get("context_length") or 0)
+
+    @property
+    def switch_step(self) -> int:
+        """The last superposition step, or 0."""
+        return self.values["schedule"]["switch_step"]
+
+    @property
+    def checkpoint_folder(self) -> str:
+        """Relative to the dump folder, unless it is absolute."""
+        return self.values["checkpoint"]["folder"]
+
+    @property
+    def earlier_settings(self) -> list[str]:
+        """Optimizer settings that earlier steps had, such as `optimizer.lr = 0.01 until step 400`."""
+        return self.values.get("earlier_settings", [])
+
+    def data(self, key: str) -> list[str]:
+        """The entries of `data.train` or `data.validation`, so that they work from any working folder."""
+        launched_in = Path(self.values.get("working_folder", "."))
+        return [from_anywhere(entry, launched_in) for entry in self.values["data"][key]]
+
+
+def from_anywhere(entry: str, working_folder: Path) -> str:
+    """A relative path or glob as an absolute one. A name on the hub, or a path that is gone, stays as it is."""
+    relative = not Path(entry).is_absolute() and entry not in ("", ".")
+    found = (working_folder / entry).exists() or (relative and any(working_folder.glob(entry)))
+    return str((working_folder / entry).absolute()) if found else entry
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One line of `launches.jsonl`. `changes` has the old and the new value of each setting that changed."""
+
+    time: str
+    first_step: int
+    ranks: int
+    device: str
+    changes: dict[str, list[Any]] = field(default_factory=dict)
+    rolled_back: bool = False
+    not_loaded: list[str] = field(default_factory=list)
+    version: int = VERSION
+
+    def to_line(self) -> bytes:
+        """As JSON, with its line break."""
+        return json.dumps(asdict(self)).encode() + b"\n"
+
+
+def changes_between(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """A key that only one of them has came with another release or config module, and is not a change."""
+    return {key: [old[key], value] for key, value in new.items() if old.get(key, value) != value}

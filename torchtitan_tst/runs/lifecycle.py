@@ -1,0 +1,220 @@
+"""What happens around a run's steps, on any host: taking its folder, the switch, stops, health and saves.
+
+A host calls `claim` once, then `before_step` and `after_step` for each step, and `close` at the end. Every rank
+makes the same calls.
+"""
+
+import errno
+import logging
+import os
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TextIO
+from uuid import uuid4
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from torchtitan_tst.collectives import on_first_rank
+from torchtitan_tst.data.text.encoder import copy_tokenizer
+from torchtitan_tst.errors import UsageError
+from torchtitan_tst.files import write_whole
+from torchtitan_tst.runs import lock, stop
+from torchtitan_tst.runs.description import Description, Launch, changes_between
+from torchtitan_tst.runs.folder import RunFolder, is_complete
+from torchtitan_tst.runs.origin import Origin
+
+SHARING_SECONDS = 5  # for another machine to see a new file
+NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LaunchRecord:
+    """What a launch leaves in its dump folder before it trains."""
+
+    description: Description
+    launch_config: str
+    tokenizer: Path
+
+
+class Lifecycle:
+    """One launch of a run. With `read_only` it writes nothing, and with `saves` it makes checkpoints."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        origin: Origin | None,
+        device: torch.device,
+        *,
+        start_step: int,
+        switch_step: int,
+        saves: bool,
+        read_only: bool,
+    ) -> None:
+        self.folder, self.origin, self.device = folder, origin, device
+        self.start_step, self.switch_step, self.saves, self.read_only = (
+            start_step,
+            switch_step,
+            saves,
+            read_only,
+        )
+        self.at_switch: list[Callable[[], None]] = []
+        self.stopping = False
+        self._description: Description | None = None  # on the first rank
+        self._lock: TextIO | None = None
+
+    def claim(self, make_record: Callable[[], LaunchRecord]) -> None:
+        """Lock the dump folder, and record this launch. It is the first thing that writes there."""
+        if self.read_only:
+            return
+        on_first_rank(self._take_folder)
+        if self.saves and dist.get_world_size() > int(
+            os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size())
+        ):
+            self._check_sharing()
+        on_first_rank(lambda: self._record(make_record()))
+
+    def before_step(self, step: int) -> None:
+        """The step before is over, and saved. If it was the last in superposition, this is the switch."""
+        if step - 1 == self.switch_step > 0:
+            for callback in self.at_switch:
+                callback()
+
+    def after_step(self, step: int, health: Tensor) -> None:
+        """Agree on whether to stop. Raises if `health`, a sum of losses and norms, is not finite on any rank.
+
+        This is the step's one wait for the device, so it comes after the update has been launched. An update from a
+        bad gradient is never saved: the error ends the run first.
+        """
+        asked = stop.signalled.is_set() or (first_on_host() and stop.stop_file_exists(self.folder))
+        flags = torch.stack([~health.isfinite(), torch.full_like(health, asked).bool()]).int()
+        dist.all_reduce(flags, dist.ReduceOp.MAX)
+        broken, self.stopping = map(bool, flags.tolist())
+        if broken:
+            raise UsageError(
+                f"The loss or a gradient is not finite at step {step}, so the run stopped without saving it. "
+                f"{self._latest()} Resume with a lower optimizer.lr, or roll back with checkpoint.load_step and "
+                "data.skip_steps."
+            )
+
+    def must_save(self, step: int) -> bool:
+        """Whether to save this step, whatever the interval says."""
+        return self.stopping or step == self.switch_step
+
+    def begin_save(self, checkpoint: Path) -> None:
+        """Call it before anything is written into `checkpoint`."""
+        if self._description:
+            self.folder.begin_save(checkpoint, self._description)
+
+    def end_saves(self, keep: int = 0) -> list[Path]:
+        """Note the saves that have ended. Returns the checkpoints, beyond the latest `keep`, to delete."""
+        if not self._description:
+            return []
+        self.folder.end_saves()
+        return self.folder.retire_old_checkpoints(keep, self.switch_step) if keep else []
+
+    def could_not_write(self, cause: BaseException) -> UsageError:
+        """The error for a save or a log line that failed."""
+        causes = [cause, cause.__cause__, cause.__context__]
+        where = next(path for path in (self.folder.checkpoints, self.folder.path, Path()) if path.exists())
+        # Torch's writer hides the system's error behind one of its own about positions in the file.
+        full = "unexpected pos" in str(cause) or any(getattr(each, "errno", 0) in NO_SPACE for each in causes)
+        free = f"{shutil.disk_usage(where).free / 2**30:,.1f} GiB free"
+        why = f"the disk or your quota is full ({free}). Make room, and launch again" if full else cause
+        return UsageError(f"The run could not be saved in {self.folder.path}: {why}. {self._latest()}")
+
+    def close(self, step: int) -> None:
+        """Call it after the last save has ended."""
+        self.end_saves()
+        if self.stopping and first_on_host():
+            self.folder.stop_file.unlink(missing_ok=True)
+            then = "The same command goes on from there." if self.saves else "Nothing was saved."
+            logger.info(f"Stopped on request after step {step}. {then}")
+        if self._lock:
+            self._lock.close()
+
+    def _latest(self) -> str:
+        steps = self.folder.saved_steps()
+        return f"Its latest checkpoint is step {max(steps)}." if steps else "It has no checkpoint."
+
+    def _take_folder(self) -> None:
+        try:
+            self.folder.path.mkdir(parents=True, exist_ok=True)
+            self._lock = lock.hold(self.folder.lock_file)
+        except OSError as error:
+            raise UsageError(
+                f"Cannot write in job.dump_folder, {self.folder.path}: {error.strerror}."
+            ) from error
+        planned = self.origin.step if self.origin else -1
+        if max(self.folder.saved_steps(), default=-1) != planned and not (
+            self.origin and self.origin.rolls_back
+        ):
+            raise UsageError(
+                f"Another job saved in {self.folder.path} while this one was starting. Launch again."
+            )
+
+    def _check_sharing(self) -> None:
+        """Each machine would save only its own part of a checkpoint, and none could be loaded."""
+        where = self.folder.checkpoints
+
+        def leave_a_file() -> str:
+            where.mkdir(parents=True, exist_ok=True)
+            (where / (name := f".shared-{uuid4().hex}")).touch()
+            return name
+
+        name, deadline = on_first_rank(leave_a_file), time.monotonic() + SHARING_SECONDS
+        # Listing a folder makes NFS look again, where asking for one name may give a remembered "no".
+        while not (seen := any(where.glob(name + "*"))) and time.monotonic() < deadline:
+            time.sleep(0.5)
+        blind = torch.tensor(-1 if seen else dist.get_rank(), device=self.device)
+        dist.all_reduce(blind, dist.ReduceOp.MAX)
+        rank = int(blind)
+        on_first_rank((where / name).unlink)
+        if rank >= 0:
+            raise UsageError(
+                f"{where} is not shared: rank {rank} does not see what rank 0 writes there, so no checkpoint could be "
+                "loaded. Put job.dump_folder on a file system that all machines mount."
+            )
+
+    def _record(self, record: LaunchRecord) -> None:
+        folder, origin, description = self.folder, self.origin, record.description
+        try:
+            for path in folder.remove_unfinished_saves():
+                logger.info(f"Removed {path}, which an interrupted save had left.")
+            for path in folder.step_folders().values():
+                if not is_complete(path) and any(path.glob("*")):
+                    logger.warning(f"{path} is not a complete checkpoint. It is left alone, and not used.")
+            if origin and origin.rolls_back:
+                for path in folder.roll_back(origin.step):
+                    logger.info(f"Rolling back to step {origin.step}. A later checkpoint is now {path}.")
+            folder.set_scores_aside(self.start_step)
+            earlier = folder.description()
+            launch = Launch(
+                time=datetime.now(UTC).isoformat(timespec="seconds"),
+                first_step=self.start_step + 1,
+                ranks=description.values["ranks"],
+                device=description.values["device"],
+                changes=changes_between(earlier.settings, description.settings) if earlier else {},
+                rolled_back=bool(origin and origin.rolls_back),
+                not_loaded=list(origin.not_loaded) if origin else [],
+            )
+            folder.record_launch(launch, description)
+            copy_tokenizer(record.tokenizer, folder.tokenizer)
+            write_whole(folder.launch_config, record.launch_config.encode())
+        except OSError as error:
+            raise self.could_not_write(error) from error
+        self._description = description
+        for key, (old, new) in launch.changes.items():
+            logger.info(f"From step {launch.first_step} on, {key} is {new!r}. It was {old!r}.")
+
+
+def first_on_host() -> bool:
+    """Whether this is the rank that speaks for its machine."""
+    return os.environ.get("LOCAL_RANK", "0") == "0"

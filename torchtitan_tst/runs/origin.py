@@ -1,0 +1,144 @@
+"""Decide where a launch starts, and refuse a dump folder in which it could lose or mislabel work.
+
+TorchTitan restores a checkpoint last, once everything is built. Deciding first lets a run know its step, and
+refuse a resume that would go wrong, before any weights are allocated. Nothing here writes.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from torchtitan_tst.data.text.encoder import foreign_tokenizer
+from torchtitan_tst.errors import UsageError
+from torchtitan_tst.runs.checkpoint import SavedState
+from torchtitan_tst.runs.description import Description
+from torchtitan_tst.runs.folder import METADATA, OWN_DESCRIPTION, UNFINISHED, RunFolder, is_complete
+
+
+class CheckpointSettings(Protocol):
+    """The part of a config's `[checkpoint]` that says where to start."""
+
+    enable: bool
+    load_only: bool
+    load_step: int
+    exclude_from_loading: list[str]
+    initial_load_path: str | None
+    initial_load_in_hf: bool
+    initial_load_model_only: bool
+    create_seed_checkpoint: bool
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The checkpoint that a launch is about to load."""
+
+    saved: SavedState
+    weights_only: bool
+    foreign: bool  # it belongs to another run
+    description: Description | None
+    step: int = -1  # in this run's own folder
+    rolls_back: bool = False
+    not_loaded: tuple[str, ...] = ()  # parts of its state, such as "dataloader"
+
+
+def check_folder(folder: RunFolder, settings: CheckpointSettings, tokenizer: Path) -> None:
+    """`tokenizer` is the folder that the launch will copy."""
+    if folder.path.exists() and not folder.path.is_dir():
+        raise UsageError(f"job.dump_folder = {str(folder.path)!r} is a file. Name a folder.")
+    if settings.load_only:
+        return
+    try:
+        earlier = folder.description()
+    except UsageError as error:
+        raise UsageError(f"{error} Choose another job.dump_folder.") from error
+    if earlier is None and foreign_tokenizer(folder.tokenizer, tokenizer):
+        raise UsageError(
+            f"{folder.tokenizer} is not this run's, and would be replaced. Choose another job.dump_folder."
+        )
+    saved = folder.saved_steps()
+    if (
+        earlier
+        and (elsewhere := RunFolder(folder.path, earlier.checkpoint_folder)).saved_steps()
+        and not saved
+    ):
+        raise UsageError(
+            f"{folder.path} has its checkpoints in {elsewhere.checkpoints}. Set checkpoint.folder = "
+            f"{earlier.checkpoint_folder!r} to go on from them, or use a new job.dump_folder."
+        )
+    if saved and (not settings.enable or (settings.create_seed_checkpoint and max(saved))):
+        raise UsageError(
+            f"{folder.path} holds a run with checkpoints, whose record this launch would replace. Use a new "
+            "job.dump_folder, or to go on with that run set checkpoint.enable = true and no create_seed_checkpoint."
+        )
+    for step, path in folder.step_folders().items():
+        was_complete = (path / OWN_DESCRIPTION).exists() and not (path / UNFINISHED).exists()
+        if (
+            was_complete
+            and not is_complete(path)
+            and step > max(saved, default=-1)
+            and settings.load_step == -1
+        ):
+            raise UsageError(
+                f"{path} has lost its {METADATA}, as happens when `cp step-N/*` leaves hidden files out. Copy that "
+                "file too, or move the folder away to go on without it."
+            )
+
+
+def finished_step(folder: RunFolder, settings: CheckpointSettings, steps: int) -> int | None:
+    """The run's last step if it has been saved, and no rollback is due."""
+    if not settings.enable or _step_to_load(folder, settings) != -1:
+        return None
+    latest = max(folder.saved_steps(), default=0)
+    return latest if latest >= steps > 0 else None
+
+
+def find_origin(folder: RunFolder, settings: CheckpointSettings) -> Origin | None:
+    """None for random weights, and for Hugging Face's."""
+    if not settings.enable:
+        return None
+    wanted = _step_to_load(folder, settings)
+    if own := folder.saved_steps():
+        step = max(own) if wanted == -1 else wanted
+        if step not in own:
+            raise UsageError(
+                f"checkpoint.load_step = {step}, but {folder.checkpoints} has steps {sorted(own)}."
+            )
+        if not (own[step] / METADATA).is_file():
+            raise UsageError(f"{own[step]} is the export of a finished run. Use a new job.dump_folder.")
+        saved = SavedState(own[step])
+        description = saved.description(folder.path)
+        rolls_back = wanted != -1 and not settings.load_only
+        return Origin(
+            saved, step == 0, False, description, step, rolls_back, _not_loaded(saved, settings, folder)
+        )
+    if wanted != -1:
+        raise UsageError(f"checkpoint.load_step = {wanted}, but {folder.checkpoints} has no checkpoint.")
+    if not settings.initial_load_path:
+        return None
+    path = Path(settings.initial_load_path)
+    needed = "*.safetensors" if settings.initial_load_in_hf else METADATA
+    if not any(path.glob(needed)):
+        raise UsageError(
+            f"checkpoint.initial_load_path = {str(path)!r} is not a complete checkpoint: it has no {needed}. "
+            "Name a folder such as RUN/checkpoint/step-1000."
+        )
+    if settings.initial_load_in_hf:
+        return None
+    saved, not_loaded = SavedState(path), tuple(settings.exclude_from_loading)
+    return Origin(saved, settings.initial_load_model_only, True, saved.description(), not_loaded=not_loaded)
+
+
+def _step_to_load(folder: RunFolder, settings: CheckpointSettings) -> int:
+    """-1 for the latest. A `load_step` that has had its rollback is left over, and means the latest too."""
+    is_left_over = not settings.load_only and folder.rollback_mark(settings.load_step)
+    return -1 if is_left_over else settings.load_step
+
+
+def _not_loaded(saved: SavedState, settings: CheckpointSettings, folder: RunFolder) -> tuple[str, ...]:
+    """A part is left out once: not again from a checkpoint whose own launch already had the setting."""
+    description = saved.description(folder.path)
+    done = description.settings["checkpoint.exclude_from_loading"] if description else []
+    if not saved.describes_itself:
+        # The folder's description may be of a later launch. Only the loader can tell whether it has started over.
+        done = [part for part in done if part == "dataloader"]
+    return tuple(part for part in settings.exclude_from_loading if part not in done)

@@ -1,0 +1,1 @@
+"""Tables for inference: kept off the device behind a cache, or compressed."""

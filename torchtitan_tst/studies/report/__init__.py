@@ -1,0 +1,1 @@
+"""`tst report`: compare runs with their baselines."""

@@ -1,0 +1,1 @@
+"""`tst sweep`: turn a grid into runs, and train them."""

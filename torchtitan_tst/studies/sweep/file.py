@@ -1,0 +1,147 @@
+"""Read a sweep file, and expand its variants and grids into each run's settings."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from torchtitan_tst.errors import UsageError
+from torchtitan_tst.hosts.titan_toml.config import read_toml
+from torchtitan_tst.runs.description import flatten
+from torchtitan_tst.studies.recipe import SEEDS, SWITCH
+
+Settings: TypeAlias = dict[str, Any]  # by dotted key
+
+VERSION = 1
+MAX_RUNS = 2000
+KEYS = {
+    "version": (int, "a whole number"),
+    "config": (str, "the path of a run's TOML file, in quotes"),
+    "seeds": (list, "a list such as [0, 1, 2]"),
+    "baseline": (bool, "true or false"),
+    "baseline_steps": (list, "a list such as [2000, 4000]"),
+    "settings": (dict, "a section, written [settings]"),
+    "grid": (dict, "a section, written [grid]"),
+    "variants": (dict, "sections, each written [variants.NAME]"),
+}
+RESERVED = ("job.dump_folder", "job.config_file")
+
+
+@dataclass(frozen=True)
+class Point:
+    """One combination of settings, to be run once for each seed."""
+
+    variant: str
+    chosen: Settings  # from the grids
+    changes: Settings  # to the base config, with those from the grids
+
+
+@dataclass(frozen=True)
+class SweepFile:
+    base: Settings
+    points: list[Point]
+    seeds: list[int]
+    baseline: bool
+    baseline_steps: list[int]
+
+
+def read_sweep(path: Path) -> SweepFile:
+    file = read_toml(str(path))
+    if type(version := file.get("version")) is int and version > VERSION:
+        raise UsageError(f"{path} has version {version}. Upgrade torchtitan-tst to read it.")
+    for key, value in file.items():
+        if key not in KEYS:
+            raise UsageError(
+                f"{path}: a sweep file has no key {key!r}. Its keys are {', '.join(KEYS)}. A run's settings "
+                "go in the file that `config` names, or under [settings]."
+            )
+        if type(value) is not KEYS[key][0]:
+            raise UsageError(f"{path}: {key} must be {KEYS[key][1]}.")
+    if "config" not in file:
+        raise UsageError(f'{path} must name the run that it varies, on a first line: config = "run.toml".')
+    seeds = whole_numbers("seeds", file.get("seeds", []), 0)
+    lengths = whole_numbers("baseline_steps", file.get("baseline_steps", []), 1)
+    if lengths and file.get("baseline") is False:
+        raise UsageError(f"{path} has baseline_steps, and baseline = false. Remove one of them.")
+
+    shared_grid = _grid("grid", file.get("grid", {}))
+    points: list[Point] = []
+    for name, variant in (file.get("variants") or {"run": {}}).items():
+        if not isinstance(variant, dict):
+            raise UsageError(f"{path}: put variants.{name} in a section of its own, [variants.NAME].")
+        own_grid = _grid(f"variants.{name}.grid", variant.pop("grid", {}))
+        fixed = _settings(variant)
+        grid = {key: values for key, values in shared_grid.items() if key not in fixed} | own_grid
+        check_size((len(points) + math.prod(map(len, grid.values()))) * max(len(seeds), 1))
+        for values in product(*grid.values()):
+            chosen = dict(zip(grid, values, strict=True))
+            points.append(Point(name, chosen, changed(fixed, chosen)))
+    base = changed(flatten(read_toml(str(path.parent / file["config"]))), _settings(file.get("settings", {})))
+    return SweepFile(base, points, seeds, file.get("baseline", True), lengths)
+
+
+def changed(settings: Settings, changes: Settings) -> Settings:
+    """A new length of the superposition phase replaces the old, whether given as a ratio or in steps."""
+    lengths = {"superposition.ratio", SWITCH}
+    dropped = lengths if lengths & changes.keys() else set()
+    return {key: value for key, value in settings.items() if key not in dropped} | changes
+
+
+def check_size(runs: int) -> None:
+    if runs > MAX_RUNS:
+        raise UsageError(f"This sweep has over {MAX_RUNS:,} runs. Shorten its grids, or split the file.")
+
+
+def whole_numbers(name: str, values: list[Any], least: int) -> list[int]:
+    if wrong := [value for value in values if type(value) is not int or not least <= value < 2**31]:
+        raise UsageError(f"{name} must hold whole numbers from {least} to 2**31 - 1, not {wrong[0]!r}.")
+    return list(dict.fromkeys(values))
+
+
+def to_toml(settings: Mapping[str, Any]) -> str:
+    lines = (f"{'.'.join(map(_key, key.split('.')))} = {_value(settings[key])}\n" for key in sorted(settings))
+    return "".join(lines)
+
+
+def _key(name: str) -> str:
+    return name if name.isascii() and name.isidentifier() else _value(name)
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_value, value))}]"
+    if isinstance(value, float):
+        return repr(value)
+    if isinstance(value, str | int):
+        return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+    raise UsageError(
+        f"{value} is not a setting's value. Use a number, true, false, text in quotes or a list."
+    )
+
+
+def _settings(table: dict[str, Any]) -> Settings:
+    settings = flatten(table)
+    for key in settings:
+        if "." not in key:
+            raise UsageError(
+                f"{key} is not a run's setting, which is written section.key. A sweep's own keys, such as "
+                "config and seeds, go above its first section."
+            )
+        if key in RESERVED:
+            raise UsageError(f"The sweep sets {key} itself. Remove it.")
+    return settings
+
+
+def _grid(name: str, table: Any) -> dict[str, list[Any]]:
+    if not isinstance(table, dict):
+        raise UsageError(f"{name} must hold settings, each written like grid.optimizer.lr = [1e-3, 2e-3].")
+    grid = _settings(table)
+    for key, values in grid.items():
+        if not isinstance(values, list) or not values:
+            raise UsageError(f"{name}.{key} must be a list of one or more values to try, in brackets.")
+        if key in SEEDS:
+            raise UsageError(f"Replace {name}.{key} with seeds = {values}, above the first section.")
+    return grid
