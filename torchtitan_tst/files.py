@@ -8,6 +8,7 @@ from uuid import uuid4
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Write `value` as indented JSON, so that the file appears whole or not at all."""
     write_whole(path, json.dumps(value, indent=1).encode() + b"\n")
 
 

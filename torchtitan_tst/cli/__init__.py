@@ -23,6 +23,7 @@ COMMANDS = {
 
 
 def main() -> None:
+    """Run the subcommand that the command line names, and show a `UsageError` without a traceback."""
     name, *args = sys.argv[1:] or ["--help"]
     if name not in COMMANDS:
         listing = "\n".join(f"  {command:<10}{summary}" for command, summary in COMMANDS.items())

@@ -23,6 +23,7 @@ class Demo:
 
 
 def main(args: list[str]) -> None:
+    """Parse the flags of `tst demo`, then train and sample from the demo's model."""
     options = tyro.cli(Demo, args=args, prog="tst demo")
     if options.steps is not None and options.steps < 1:
         raise UsageError("--steps must be at least 1.")

@@ -22,6 +22,7 @@ class Doctor:
 
 
 def main(args: list[str]) -> None:
+    """Parse the flags of `tst doctor` and run its checks. Exit with 1 if they do not pass."""
     options = tyro.cli(Doctor, args=args, prog="tst doctor")
     if options.nproc is not None and options.nproc < 1:
         raise UsageError("--nproc must be at least 1.")

@@ -74,4 +74,5 @@ def command(
 
 
 def main(args: list[str]) -> None:
+    """Run `tst edit` on the arguments that follow its name."""
     tyro.cli(command, args=args, prog="tst edit")

@@ -41,4 +41,5 @@ def command(
 
 
 def main(args: list[str]) -> None:
+    """Run `tst eval` on the arguments that follow its name."""
     tyro.cli(command, args=args, prog="tst eval")

@@ -50,4 +50,5 @@ def command(
 
 
 def main(args: list[str]) -> None:
+    """Run `tst export` on the arguments that follow its name."""
     tyro.cli(command, args=args, prog="tst export")

@@ -38,4 +38,5 @@ def command(
 
 
 def main(args: list[str]) -> None:
+    """Run `tst generate` on the arguments that follow its name."""
     tyro.cli(command, args=args, prog="tst generate")

@@ -75,4 +75,5 @@ def _show_tables(loaded: Any, text: tuple[str, ...], context: int, out: Path | N
 
 
 def main(args: list[str]) -> None:
+    """Run `tst inspect` on the arguments that follow its name."""
     tyro.cli(command, args=args, prog="tst inspect")

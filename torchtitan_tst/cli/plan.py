@@ -26,6 +26,7 @@ class Plan:
 
 
 def main(args: list[str]) -> None:
+    """Dry-run a config, and print its run's model size, schedule, layout, data and estimated memory."""
     options, overrides = tyro.cli(Plan, args=args, prog="tst plan", return_unknown_args=True)
     from rich.console import Console
     from rich.table import Table

@@ -29,6 +29,7 @@ class Report:
 
 
 def main(args: list[str]) -> None:
+    """Compare the named runs, print the tables, and save the files that the flags ask for."""
     options = tyro.cli(Report, args=args, prog="tst report")
     from torchtitan_tst.studies.report import render
     from torchtitan_tst.studies.report.compare import study

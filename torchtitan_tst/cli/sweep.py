@@ -39,6 +39,7 @@ class Sweep:
 
 
 def main(args: list[str]) -> None:
+    """List a sweep's runs, then train them here or write a SLURM array. `--dry-run` only lists them."""
     options, flags = tyro.cli(Sweep, args=args, prog="tst sweep", return_unknown_args=True)
     if options.jobs < 1 or (options.nproc is not None and options.nproc < 1):
         raise UsageError("--jobs and --nproc must be at least 1.")

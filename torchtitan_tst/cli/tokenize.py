@@ -98,4 +98,5 @@ def _share(task: int | None, tasks: int | None) -> tuple[int, int]:
 
 
 def main(args: list[str]) -> None:
+    """Run `tst tokenize` on the arguments that follow its name."""
     tyro.cli(command, args=args, prog="tst tokenize")

@@ -31,6 +31,7 @@ class Train:
 
 
 def main(args: list[str]) -> None:
+    """Launch this machine's ranks with the config and its overrides, and exit with the launch's status."""
     options, overrides = tyro.cli(Train, args=args, prog="tst train", return_unknown_args=True)
     if not options.config.is_file():
         raise UsageError(f"There is no config file {options.config}.")

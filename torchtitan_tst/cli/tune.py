@@ -36,6 +36,7 @@ class Tune:
 
 
 def main(args: list[str]) -> None:
+    """Parse the flags of `tst tune`, then search for the config's fastest speed settings."""
     options, flags = tyro.cli(Tune, args=args, prog="tst tune", return_unknown_args=True)
     if not 0 < options.minutes < math.inf:
         raise UsageError("--minutes must be above 0.")

@@ -6,6 +6,8 @@ from typing import Literal
 
 @dataclass
 class Data:
+    """What to train and validate on, how the sources are mixed, and the order in which they are read."""
+
     train: list[str] = field(default_factory=list)
     """
     What to train on: folders, files or globs of token shards or of text, or hub data sets (`dclm`,

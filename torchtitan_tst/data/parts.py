@@ -26,6 +26,8 @@ _MAX_PARTS = 4096
 
 @dataclass(frozen=True)
 class Job:
+    """The output folders and settings that all parts of one `tst tokenize` command share."""
+
     folders: tuple[Path, ...]
     """For training, and then for validation if any is held out."""
     text_field: str
@@ -49,6 +51,8 @@ class Receipt:
 
 @dataclass(frozen=True)
 class Part:
+    """A few input files that are tokenized together. A saved receipt lets the work resume after a kill."""
+
     number: int
     files: Sequence[TextFile]
 
@@ -130,6 +134,7 @@ def split_into_parts(files: Sequence[TextFile]) -> list[Part]:
 
 
 def digest(value: Any) -> str:
+    """A hash of a JSON-serializable value, as 16 hexadecimal digits."""
     return sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 

@@ -29,6 +29,7 @@ def cores() -> int:
 def run_in_processes(
     parts: Sequence[Part], job: Job, tokenizer: Path, processes: int, advance: Callable[[int, int], None]
 ) -> None:
+    """Tokenize the parts in a pool of processes, and tell `advance` the bytes and tokens newly done."""
     context = multiprocessing.get_context("spawn")
     totals: Any = context.Array("q", 2)
     alive, held = context.Pipe(duplex=False)

@@ -37,6 +37,7 @@ def library_sources(characters: int) -> list[str]:
 
 
 def train_tokenizer(texts: Iterable[str], vocab_size: int, folder: Path) -> None:
+    """Train a byte-level BPE tokenizer with BOS and EOS, and save it in `folder` in Hugging Face's format."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -51,5 +52,6 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int, folder: Path) -> None
 
 
 def write_jsonl(texts: Iterable[str], path: Path) -> None:
+    """Write each text as one JSON line, in the field `text`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))

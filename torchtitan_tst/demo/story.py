@@ -25,6 +25,7 @@ PROMPT = "def read_file(path):\n"
 
 
 def run_demo(folder: Path, steps: int | None, stem: bool) -> None:
+    """Train the demo's model in `folder`, with a STEM layer if `stem`, then plot its loss and print a sample."""
     console, settings = Console(markup=False, highlight=False, soft_wrap=True), tomllib.loads(CONFIG)
     steps = steps or settings["training"]["steps"]
     run = folder / f"{'stem' if stem else 'dense'}-{steps}"

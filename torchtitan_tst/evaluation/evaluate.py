@@ -20,6 +20,8 @@ from torchtitan_tst.runs.folder import RunFolder
 
 
 class Score(NamedTuple):
+    """One metric of one lm-eval task, with its standard error if it has one."""
+
     task: str
     metric: str
     value: float

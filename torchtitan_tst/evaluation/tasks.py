@@ -39,6 +39,7 @@ def expand(names: Sequence[str]) -> list[str]:
 
 
 def known_tasks(names: Sequence[str], manager: TaskManager) -> list[str]:
+    """Expand suites and patterns into task names, each once. Raise `UsageError` for a name that matches none."""
     tasks: list[str] = []
     for name in expand(names):
         found = [name] if name.endswith(".yaml") and Path(name).is_file() else manager.match_tasks([name])

@@ -29,6 +29,7 @@ class Form:
 
 
 def write_model(saved: SavedModel, folder: Path, form: Form = Form()) -> None:
+    """Write a model's weights, config, tokenizer and any remote code to `folder`, with the options in `form`."""
     config, stem = saved.hf_config(), saved.stem
     if stem:
         rows = form.table_rows or config["vocab_size"]

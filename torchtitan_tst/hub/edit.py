@@ -53,6 +53,7 @@ class Edit:
 
     @classmethod
     def read(cls, path: str | Path) -> "Edit":
+        """Load an edit that `write` saved. Raise `UsageError` if the file is not one, or is from a newer version."""
         try:
             with open(path, "rb") as file:
                 if len(content := file.read(MAX_BYTES + 1)) > MAX_BYTES:
@@ -71,6 +72,7 @@ class Edit:
             raise UsageError(f"Cannot read the edit {path}: {error}") from error
 
     def write(self, path: str | Path) -> None:
+        """Save the edit as JSON. Raise `UsageError` if the file already exists or cannot be written."""
         text = json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, ensure_ascii=False)
         try:
             with open(path, "x", encoding="utf-8") as file:

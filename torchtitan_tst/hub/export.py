@@ -32,6 +32,8 @@ class Stage:
 
 @dataclass(frozen=True)
 class Exported:
+    """What an export wrote: the checkpoint's step, whether it has remote code, and each option's size and loss."""
+
     step: int
     remote_code: bool
     stages: list[Stage]

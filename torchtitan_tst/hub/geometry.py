@@ -33,6 +33,7 @@ def cosine_p95(rows: Tensor) -> float:
 
 
 def row_of_token(loaded: Loaded) -> Tensor:
+    """The table row that each of the tokenizer's ids reads, as `(vocab,)`. It is the id unless tokens share rows."""
     shared = loaded.model.model.stem_tables.row_of_token
     return (
         torch.arange(len(loaded.tokenizer))

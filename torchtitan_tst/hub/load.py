@@ -30,6 +30,8 @@ TABLES = "model.stem_tables."
 
 @dataclass
 class Loaded:
+    """An opened transformers model and its tokenizer, with where they came from and the edits applied."""
+
     model: Any
     tokenizer: Any
     name: str
@@ -41,12 +43,14 @@ class Loaded:
 
     @property
     def stem(self) -> dict[str, Any]:
+        """The `stem` settings of the model's config. Raises `UsageError` if the model has no tables."""
         if not isinstance(self.model, StemLlamaForCausalLM | StemQwen3ForCausalLM):
             raise UsageError(f"{self.name} has no STEM tables.")
         return self.model.config.stem
 
     @property
     def cache_report(self) -> str | None:
+        """A line on the row cache's size and hit rate, or None if the model has no row cache."""
         tables = getattr(self.model.base_model, "stem_tables", None)
         if not isinstance(tables, ServedTables):
             return None

@@ -39,6 +39,7 @@ class Loading:
     """Run code that comes with someone else's model. Our own exports do not need it."""
 
     def check(self) -> None:
+        """Raise `UsageError` if `tables` is unknown, or `cache_bytes` is negative or set for device tables."""
         if self.tables not in ("device", "host", "disk"):
             raise UsageError(f"--tables {self.tables} must be device, host or disk.")
         if self.cache_bytes is not None and (self.cache_bytes < 0 or self.tables == "device"):

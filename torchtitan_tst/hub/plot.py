@@ -10,6 +10,7 @@ from torchtitan_tst.hub.geometry import Geometry
 
 
 def draw(path: Path, title: str, geometry: Geometry, distinct: dict[int, float]) -> None:
+    """Save two plots: the angles between rows by layer, and the distinct rows read by context length."""
     figure = Figure(figsize=(10, 4), dpi=120, layout="constrained")
     figure.suptitle(title, parse_math=False)
     angles, reads = figure.subplots(1, 2)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Sizes:
+    """A model's parameter counts, and its FLOPs for one position."""
+
     backbone: int
     experts: int  # of the backbone
     unused_experts: int  # by any one position
@@ -13,10 +15,12 @@ class Sizes:
 
     @property
     def total(self) -> int:
+        """All parameters: the backbone's and the tables'."""
         return self.backbone + self.tables
 
     @property
     def active(self) -> int:
+        """The backbone's parameters, less the experts that a position does not use. Tables are not counted."""
         return self.backbone - self.unused_experts
 
     def __str__(self) -> str:

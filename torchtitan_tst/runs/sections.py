@@ -106,6 +106,8 @@ class Speed:
 
 @dataclass
 class JobConfig:
+    """Settings for the model's shape, superposition, STEM, data, evaluation and speed, on top of TorchTitan's."""
+
     model: Shape = field(default_factory=Shape)
     superposition: Superposition = field(default_factory=Superposition)
     stem: Stem = field(default_factory=Stem)

@@ -24,6 +24,8 @@ class Table(NamedTuple):
 
 @dataclass(frozen=True)
 class Update:
+    """The AdamW settings of one optimizer step. `step` counts from 1, for the bias correction."""
+
     step: int
     lr: float
     weight_decay: float

@@ -20,6 +20,8 @@ _ONE_WORD = tyro.constructors.PrimitiveConstructorSpec(
 
 @dataclass
 class Stem:
+    """STEM: give chosen feed-forward layers a table with a row for each token id, and set how the tables train."""
+
     layers: Annotated[str | list[int], _ONE_WORD] = ""
     """Layers with a table: "1/3" (1, 4, 7, ...), "1/2", "all" (but 0), or a list. Empty: a dense model."""
 
@@ -48,6 +50,7 @@ class Stem:
 
     @property
     def start_scale(self) -> float:
+        """`init_scale`, or its default: 0 in mode add, so that a trained model starts unchanged, and otherwise 1."""
         return float(self.mode != "add") if self.init_scale is None else self.init_scale
 
 

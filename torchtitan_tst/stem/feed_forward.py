@@ -30,6 +30,7 @@ class StemFeedForward(nn.Module):
         self.w3 = None if mode == "up" else w3
 
     def forward(self, x: Tensor, *, lookup: Lookup) -> Tensor:
+        """Apply the feed-forward to `x: (..., dim)`, with the table's rows for its positions in `lookup`."""
         gate, up = (None if w is None else w(x).flatten(0, -2) for w in (self.w1, self.w3))
         return self.w2(gated_lookup(gate, up, *lookup).unflatten(0, x.shape[:-1]))
 

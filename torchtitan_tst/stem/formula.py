@@ -13,5 +13,6 @@ def operands(gate: Tensor | None, up: Tensor | None, row: Tensor) -> tuple[Tenso
 
 
 def gated(gate: Tensor | None, up: Tensor | None, row: Tensor) -> Tensor:
+    """`SiLU(gate) * up`, where the table's row replaces a projection that is None, or else is added to `up`."""
     activated, factor = operands(gate, up, row)
     return F.silu(activated) * factor

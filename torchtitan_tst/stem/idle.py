@@ -43,10 +43,12 @@ class IdleSteps:
         return self._history[: self.step + 1]
 
     def restore(self, history: np.ndarray) -> None:
+        """Replace all recorded steps with a saved `history`."""
         self.step, self._history = len(history) - 1, history.copy()
         self._settled = np.full((len(history), 2 * self.nodes), np.nan)  # rules that no later step changes
 
     def advance(self, lr: float, weight_decay: float) -> None:
+        """Record one more optimizer step, with its learning rate and weight decay."""
         if self.step + 1 == len(self._history):
             self._history, self._settled = (
                 np.concatenate([array, np.full_like(array, np.nan)])

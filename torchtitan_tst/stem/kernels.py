@@ -50,6 +50,7 @@ def _operands(gate, up, rows, slots, position, columns, inside, width, BAG: tl.c
 
 @triton.jit
 def gate_forward_kernel(gate, up, rows, slots, out, width, BAG: tl.constexpr, BLOCK: tl.constexpr):
+    """Store `SiLU(activated) * factor` for one block of a position's columns, from its bag's mean row."""
     position, columns, inside = _my_block(width, BLOCK)
     activated, factor = _operands(gate, up, rows, slots, position, columns, inside, width, BAG)
     tl.store(out + position * width + columns, activated * tl.sigmoid(activated) * factor, mask=inside)
@@ -59,6 +60,7 @@ def gate_forward_kernel(gate, up, rows, slots, out, width, BAG: tl.constexpr, BL
 def gate_backward_kernel(
     gate, up, rows, slots, grad, of_activated, of_factor, width, BAG: tl.constexpr, BLOCK: tl.constexpr
 ):
+    """Store the gradients of the SiLU's input and of its factor, for one block of a position's columns."""
     position, columns, inside = _my_block(width, BLOCK)
     activated, factor = _operands(gate, up, rows, slots, position, columns, inside, width, BAG)
     here = position * width + columns
@@ -70,6 +72,7 @@ def gate_backward_kernel(
 
 @triton.jit
 def sum_groups_kernel(values, members, starts, out, scale, width, TILE: tl.constexpr, BLOCK: tl.constexpr):
+    """Sum one block of columns over a group's members in fp32, and store it times `scale`."""
     group, columns, inside = _my_block(width, BLOCK)
     start, end = tl.load(starts + group), tl.load(starts + group + 1)
     sums = tl.zeros((TILE, BLOCK), tl.float32)
@@ -88,6 +91,7 @@ def sum_groups_kernel(values, members, starts, out, scale, width, TILE: tl.const
 def read_kernel(
     weight, exp_avg, exp_avg_sq, ids, coefficients, out, width, TERMS: tl.constexpr, BLOCK: tl.constexpr
 ):
+    """Store one block of a row in `out`, with the drift and weight decay of its idle steps applied."""
     row, columns, inside = _my_block(width, BLOCK)
     stored = tl.load(ids + row) * width + columns
     terms = coefficients + row * (NODES + 2 * TERMS)
@@ -124,6 +128,7 @@ def update_kernel(
     TERMS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
+    """Fade one block of a row's moments over its idle steps, then apply one AdamW step in place."""
     row, columns, inside = _my_block(width, BLOCK)
     stored, here = tl.load(ids + row) * width + columns, row * width + columns
     terms = coefficients + row * (NODES + 2 * TERMS)
@@ -148,18 +153,21 @@ def _launch(kernel, like, *args, max_block=MAX_BLOCK, **constants):
 
 
 def gate_forward(gate, up, rows, slots, dtype):
+    """`formula.gated` on each bag's mean row, for `slots: (positions, bag)`. Returns `(positions, ffn)`."""
     out = rows.new_empty(len(slots), rows.shape[1], dtype=dtype)
     _launch(gate_forward_kernel, out, gate, up, rows, slots.contiguous(), out, BAG=slots.shape[1])
     return out
 
 
 def gate_backward(grad, gate, up, rows, slots):
+    """The gradients of the SiLU's input and of its factor, given the gradient of `gate_forward`'s output."""
     grads = torch.empty_like(grad), torch.empty_like(grad)
     _launch(gate_backward_kernel, grad, gate, up, rows, slots.contiguous(), grad, *grads, BAG=slots.shape[1])
     return grads
 
 
 def sum_groups(values, members, starts, scale, dtype):
+    """For each group `g`, `scale` times the sum of `values[members[starts[g] : starts[g + 1]]]`."""
     out = values.new_empty(len(starts) - 1, values.shape[1], dtype=dtype)
     _launch(
         sum_groups_kernel, out, values, members, starts, out, scale, max_block=GROUP_BLOCK, TILE=GROUP_TILE
@@ -172,12 +180,14 @@ def _terms(coefficients):
 
 
 def read(table, ids, coefficients, out):
+    """Fill `out` with the table's rows at `ids`, brought up to date over their idle steps. The table is unchanged."""
     _launch(
         read_kernel, out, *table, ids, coefficients, out, max_block=READ_BLOCK, TERMS=_terms(coefficients)
     )
 
 
 def update(table, ids, coefficients, rows, grad, divisor, how):
+    """Apply one AdamW step in place to the rows at `ids`, from their current values `rows` and `grad / divisor`."""
     beta1, beta2 = how.betas
     keep, step_size = 1.0 - how.lr * how.weight_decay, how.lr / (1 - beta1**how.step)
     scalars = keep, step_size, 1.0 - beta1, 1.0 - beta2, 1 / math.sqrt(1 - beta2**how.step), how.eps

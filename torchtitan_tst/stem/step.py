@@ -43,6 +43,7 @@ class PendingLookup:
         self._wait = self._wait or self._begin()
 
     def __call__(self) -> Lookup:
+        """Wait for the rows and return them. This starts the exchange if `start` has not."""
         wait, self._wait = self._wait or self._begin(), None
         return wait()
 

@@ -24,6 +24,7 @@ DEFINITION = (
 
 
 def without(values: Mapping[str, Any], prefixes: tuple[str, ...]) -> dict[str, Any]:
+    """The entries whose keys start with none of the prefixes."""
     return {key: value for key, value in values.items() if not key.startswith(prefixes)}
 
 
@@ -72,11 +73,13 @@ def in_force(recipe: Recipe) -> Recipe:
 
 
 def is_branch(config: Mapping[str, Any]) -> bool:
+    """Whether a run continues from another's full checkpoint, as opposed to only its weights or from scratch."""
     checkpoint = config["checkpoint"]
     return bool(checkpoint["initial_load_path"]) and not checkpoint["initial_load_model_only"]
 
 
 def is_baseline(recipe: Recipe) -> bool:
+    """Whether a run uses neither superposition nor STEM."""
     return not recipe[SWITCH] and not recipe["stem.layers"]
 
 
@@ -88,6 +91,7 @@ def differences(one: Recipe, other: Recipe, apart_from: tuple[str, ...] = ()) ->
 
 
 def ratio(recipe: Recipe) -> float:
+    """The share of a run's steps that is spent in superposition, to three decimal places."""
     return round((recipe[SWITCH] or 0) / recipe[STEPS], 3)
 
 
@@ -98,4 +102,5 @@ def short_name(key: str, keys: Iterable[str]) -> str:
 
 
 def as_text(value: Any) -> str:
+    """A setting's value for display: a string as it is, and anything else as compact JSON."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))

@@ -59,6 +59,7 @@ def write_array(tasks: list[list[Job]], nproc: int, out: Path) -> Path:
 
 
 def run_task(path: Path, task: int) -> int:
+    """Train one array task's runs, and requeue it if SLURM stops it early. Return 1 if any is unfinished, else 0."""
     plan = json.loads(path.read_bytes())
     if plan["version"] > VERSION:
         sys.exit(f"{path} was written by a newer torchtitan-tst. Upgrade it.")

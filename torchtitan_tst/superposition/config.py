@@ -12,6 +12,8 @@ MAX_BAG_SIZE = 1024
 
 @dataclass
 class Superposition:
+    """Token superposition: train on bags of tokens first, then recover with ordinary next-token training."""
+
     bag_size: int | None = None
     """Tokens in a bag. The paper advises 4 to 8. Unset or 1: ordinary training."""
 

@@ -71,6 +71,7 @@ def logsumexp_kernel(
     THREADS: tl.constexpr,
     VECTOR: tl.constexpr,
 ):
+    """Store the log-sum-exp of one position's logits."""
     tile = _tile(LOADS, THREADS, VECTOR)
     tl.store(out + tl.program_id(0), _log2_sum(_row_start(logits, stride), tile, vocab, PADDED) * LN_2)
 
@@ -91,6 +92,7 @@ def gradient_kernel(
     THREADS: tl.constexpr,
     VECTOR: tl.constexpr,
 ):
+    """Store one position's bag loss, and overwrite its logits with their gradient."""
     position, row, tile = tl.program_id(0), _row_start(logits, stride), _tile(LOADS, THREADS, VECTOR)
     if whole is None:  # noqa: SIM108 (only one branch may be compiled)
         log2_sum = _log2_sum(row, tile, vocab, PADDED)

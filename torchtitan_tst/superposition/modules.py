@@ -11,6 +11,8 @@ from torchtitan_tst.torch_internals import not_a_view
 
 
 class BagEmbedding(nn.Embedding):
+    """An embedding that also takes a bag of tokens for each position, and returns the mean of their rows."""
+
     def forward(self, ids: Tensor) -> Tensor:
         """`ids: (batch, positions)` or `(batch, positions, bag)`."""
         if ids.ndim == 2:
@@ -40,6 +42,7 @@ class Head(nn.Linear):
         )  # converters read its shape
 
     def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        """Return `hidden` and the weight without multiplying them. Under tensor parallelism both are local tensors."""
         weight = self.tied_to[0].weight if self.tied_to else self.weight
         if isinstance(weight, DTensor):
             assert isinstance(hidden, DTensor)

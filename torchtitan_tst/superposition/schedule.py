@@ -38,9 +38,11 @@ class Schedule:
     weighting: Weighting = "auto"
 
     def phase(self, step: int) -> Phase:
+        """The phase of this step: superposition up to and including the switch step, and next-token after it."""
         return "superposition" if step <= self.switch_step else "next_token"
 
     def bag_size_at(self, step: int) -> int:
+        """The bag size at this step, which is 1 after the switch."""
         return self.bag_size if step <= self.switch_step else 1
 
     @property

@@ -7,6 +7,7 @@ BLOCK = 1 << 20  # logits handled together, so that each pass over them after th
 
 
 def logsumexp(logits: Tensor) -> Tensor:
+    """Each position's log-sum-exp of `logits: (positions, vocab)`, in blocks to keep temporary tensors small."""
     return torch.cat([block.logsumexp(1) for block in logits.split(_block_rows(logits))])
 
 

@@ -100,6 +100,7 @@ class RowLoader:
         return lines
 
     def close(self) -> None:
+        """Stop reading ahead, and close the sources."""
         self._closed = True
         self._reader.close()
         atexit.unregister(self._reader.close)

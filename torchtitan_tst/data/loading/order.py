@@ -41,6 +41,8 @@ def permute(index: int, size: int, key: Key) -> int:
 
 @dataclass(frozen=True)
 class RowOrder:
+    """The shuffled order in which one source's sequences are read, before and after the switch."""
+
     tokens: int
     """The source's size."""
     width: int
@@ -50,6 +52,7 @@ class RowOrder:
     key: Key
 
     def superposition_start(self, row: int) -> int:
+        """The offset in the source's tokens at which superposition sequence number `row` starts."""
         return self._shuffled(row, self.span * self.width) % self.tokens
 
     def next_token_start(self, row: int, superposition_rows: int) -> int:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class ReadPlan:
+    """The number and length of the sequences that a loader must give at each step, in either phase."""
+
     seq_len: int
     rows_per_step: int
     """The global batch size."""

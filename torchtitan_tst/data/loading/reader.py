@@ -43,6 +43,7 @@ class RowReader(BaseNode[torch.Tensor | UsageError]):
         self._error: UsageError | None = None
 
     def reset(self, initial_state: dict[str, Any] | None = None) -> None:
+        """Go to the step, microbatch and loader state in `initial_state`, which is required."""
         super().reset(initial_state)
         assert initial_state is not None, "the reader must be told its step"
         self._step: int = initial_state["step"]
@@ -56,11 +57,13 @@ class RowReader(BaseNode[torch.Tensor | UsageError]):
         }
 
     def get_state(self) -> dict[str, Any]:
+        """The step, microbatch and loader state from which `reset` continues with the next microbatch."""
         streams = {number: vars(stream.state) for number, stream in self._streams.items()}
         state = replace(self._state, streams=streams or None)
         return {"step": self._step, "microbatch": self._microbatch, "state": state}
 
     def next(self) -> torch.Tensor | UsageError:
+        """The next microbatch of tokens. Once reading has raised a `UsageError`, every call returns that error."""
         with self._busy:
             try:
                 return self._error or torch.from_numpy(self._next_rows())

@@ -25,6 +25,8 @@ OPEN_FILES = 256
 
 @dataclass(frozen=True)
 class Source:
+    """Shards or text to train on, with a fingerprint that shows on resume whether they have changed."""
+
     name: str
     content: ShardSet | Texts
     fingerprint: str

@@ -31,6 +31,8 @@ NEW_STAGE = (
 
 @dataclass(frozen=True)
 class LoaderState:
+    """How far a loader has read, and the settings that a resumed run must keep to read in the same order."""
+
     settings: dict[str, Any] = field(default_factory=dict)
     """The values of `SETTINGS` that have decided the order so far."""
     skips: list[tuple[int, int]] = field(default_factory=list)
@@ -43,6 +45,7 @@ class LoaderState:
     """This rank's place in its text, in built-in types. Shards need none."""
 
     def flatten(self, rank: int) -> dict[str, str | bytes]:
+        """The state as checkpoint entries: JSON that all ranks share, and this rank's place in its text, if any."""
         shared = {name: value for name, value in vars(self).items() if name != "streams"}
         flat: dict[str, str | bytes] = {KEY: json.dumps({"version": VERSION, **shared})}
         if self.streams is not None:

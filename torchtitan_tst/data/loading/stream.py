@@ -30,6 +30,8 @@ class Texts(Protocol):
 
 @dataclass(frozen=True)
 class StreamState:
+    """A place in a `TokenStream`: where reading of the texts continues, and how many tokens to skip from there."""
+
     position: Any = None
     offset: int = 0
     """The tokens already consumed after that position."""
@@ -38,6 +40,8 @@ class StreamState:
 
 
 class TokenStream:
+    """One rank's texts as a run of tokens, tokenized ahead in the background. `state` is where to resume."""
+
     def __init__(self, texts: Texts, encoder: Encoder, state: StreamState) -> None:
         def encode(chunk: Chunk) -> tuple[np.ndarray, Any]:
             return np.concatenate(encoder.encode(chunk[0])), chunk[1]
@@ -67,6 +71,7 @@ class TokenStream:
         self.state = StreamState(position, offset, carried)
 
     def close(self) -> None:
+        """Stop tokenizing ahead."""
         self._chunks.close()
 
 

@@ -17,6 +17,8 @@ PROGRESS = ".tokenize"
 
 @dataclass(frozen=True)
 class Manifest:
+    """What a folder of token shards holds, and which tokenizer and inputs made it."""
+
     tokenizer: dict[str, Any]
     """Its `name`, `fingerprint`, `vocab_size`, `bos_id`, `eos_id`, and documents' `prefix` and `suffix`."""
     job: str
@@ -29,6 +31,7 @@ class Manifest:
     """Each `.bin` file's name and token count, in reading order."""
 
     def write(self, folder: Path) -> None:
+        """Save the manifest in `folder`, with its format's name and version."""
         write_json(folder / FILE, {"format": FORMAT, "version": VERSION, **asdict(self)})
 
 

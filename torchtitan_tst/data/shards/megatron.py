@@ -55,6 +55,7 @@ class ShardWriter:
         self._draft.touch()
 
     def add(self, documents: list[np.ndarray]) -> None:
+        """Append each document's tokens to the unfinished shard, and note its length for the index."""
         if documents:
             tokens = np.concatenate(documents, dtype=self._dtype, casting="unsafe")
             with self._draft.open("r+b") as file:  # Fails if a second command has taken over the shard.

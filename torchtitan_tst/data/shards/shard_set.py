@@ -54,6 +54,7 @@ class ShardSet:
         return digest.hexdigest()[:16]
 
     def close(self) -> None:
+        """Close the shard files that are open."""
         _close_all(self._descriptors)
 
     def _read_shard(self, number: int, start: int, out: np.ndarray) -> None:

@@ -24,6 +24,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class TextFile:
+    """A file of documents, on disk or on the Hugging Face hub."""
+
     path: str
     """A local path, or an `hf://` address."""
     size: int | None = None
@@ -31,6 +33,7 @@ class TextFile:
 
     @property
     def codec(self) -> str | None:
+        """The compression that the file's last suffix names, or None if it names none."""
         return _CODECS.get(PurePath(self.path).suffix.lower())
 
     @property
@@ -40,6 +43,7 @@ class TextFile:
         return (path.with_suffix("") if self.codec else path).suffix
 
     def open(self) -> IO[bytes]:
+        """Open the file's raw bytes, without decompressing them."""
         if self.size is not None:
             return open(self.path, "rb")
         from huggingface_hub import HfFileSystem

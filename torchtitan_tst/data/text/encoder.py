@@ -40,10 +40,12 @@ class Encoder(Protocol):
     """What the data path needs of a tokenizer."""
 
     @property
-    def vocab_size(self) -> int: ...
+    def vocab_size(self) -> int:
+        """The size of the vocabulary. Every token id is below it."""
 
     @property
-    def fingerprint(self) -> str: ...
+    def fingerprint(self) -> str:
+        """A digest that tells this tokenizer from others, for shards and checkpoints to record."""
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Each document's tokens, with its BOS and EOS."""
@@ -78,6 +80,7 @@ class BatchEncoder:
 
     @cached_property
     def vocab_size(self) -> int:
+        """One more than the highest token id, even if some lower ids are unused."""
         return max(self.tokenizer.get_vocab().values()) + 1
 
     @cached_property
@@ -87,6 +90,7 @@ class BatchEncoder:
         return sha256(json.dumps([vocab, self.encode([PROBE])[0].tolist()]).encode()).hexdigest()[:16]
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """Each document's tokens as uint32, between `prefix` and `suffix`. Long documents are tokenized in pieces."""
         pieces = ((number, *piece) for number, text in enumerate(texts) for piece in self._pieces(text))
         prefix, suffix = np.array(self.prefix, np.uint32), np.array(self.suffix, np.uint32)
         documents = [[prefix] for _ in texts]
@@ -99,6 +103,7 @@ class BatchEncoder:
         return [np.concatenate([*parts, suffix]) for parts in documents]
 
     def retokenize(self, ids: list[int]) -> list[int]:
+        """Decode `ids` and tokenize that text again. A tokenizer with no decoder returns `ids` unchanged."""
         if self.tokenizer.decoder is None:
             return ids
         return self._ids(self.tokenizer.decode(ids, skip_special_tokens=False))

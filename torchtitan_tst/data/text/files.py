@@ -28,6 +28,7 @@ _NOT_DOCUMENTS = re.compile(
 
 
 def on_hub(entry: str) -> bool:
+    """Whether an entry names a hub data set. A local path wins over a short name such as `dclm`."""
     return entry.startswith("hf:") or (entry in NAMED and not os.path.exists(entry))
 
 
@@ -66,6 +67,7 @@ def find_text(entry: str, ignore: Collection[Path] = ()) -> list[TextFile]:
 
 
 def refuse_repeats(paths: Iterable[str | Path], setting: str) -> None:
+    """Raise `UsageError` if two of the paths lead to the same file, even through a link."""
     seen = set()
     for path in paths:
         if (real := os.path.realpath(path)) in seen:

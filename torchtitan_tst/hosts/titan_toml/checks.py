@@ -22,11 +22,13 @@ COUNTS = {
 
 
 def refuse(condition: Any, message: str) -> None:
+    """Raise `UsageError` with this message if the condition holds."""
     if condition:
         raise UsageError(message)
 
 
 def parallel_dims(config: Config, world_size: int) -> ParallelDims:
+    """TorchTitan's `ParallelDims` for `[parallelism]`. Raise `UsageError` if the degrees do not fit the ranks."""
     degrees = config.parallelism
     try:
         return ParallelDims(
@@ -47,6 +49,7 @@ def parallel_dims(config: Config, world_size: int) -> ParallelDims:
 
 
 def rows_per_step(config: Config, dims: ParallelDims) -> int:
+    """The global batch size, in sequences. If the config leaves it unset, each rank takes one microbatch."""
     training, ranks = config.training, dims.dp_replicate * dims.dp_shard
     at_once = training.local_batch_size * ranks
     if training.global_batch_size < 0:
@@ -60,6 +63,7 @@ def rows_per_step(config: Config, dims: ParallelDims) -> int:
 
 
 def check_settings(config: Config) -> None:
+    """Refuse settings that are out of range, unsupported or would be ignored, whatever the layout."""
     for section, keys in COUNTS.items():
         for key in keys:
             value = getattr(getattr(config, section), key)
@@ -126,6 +130,7 @@ def check_settings(config: Config) -> None:
 
 
 def check_model(config: Config, args: Any) -> None:
+    """Refuse head counts, expert counts and attention settings that do not fit each other or the model."""
     heads = getattr(args, "n_heads", 1)
     kv_heads = getattr(args, "n_kv_heads", None) or heads
     refuse(heads % kv_heads, f"model.n_heads = {heads} must be a multiple of model.n_kv_heads = {kv_heads}.")
@@ -154,6 +159,7 @@ def check_model(config: Config, args: Any) -> None:
 
 
 def check_layout(config: Config, spec: TrainSpec, args: Any, dims: ParallelDims) -> None:
+    """Refuse parallel degrees that do not fit the model, the sequence length, the batch or each other."""
     training, validation = config.training, config.validation
     for section in ("training", "validation") if validation.enable else ("training",):
         length = getattr(config, section).seq_len
@@ -223,4 +229,5 @@ def check_no_stop_file(folder: RunFolder) -> None:
 
 
 def is_ddp(dims: ParallelDims) -> bool:
+    """Whether data parallelism only replicates, so that TorchTitan uses DDP in place of FSDP."""
     return dims.dp_replicate_enabled and not dims.fsdp_enabled

@@ -149,6 +149,7 @@ def flag_settings(file: Path, flags: list[str]) -> dict[str, Any]:
 
 
 def read_toml(path: str) -> dict[str, Any]:
+    """Parse a TOML file. Raise `UsageError` if it cannot be read or is not valid."""
     try:
         return tomllib.loads(Path(path).read_text("utf-8-sig"))
     except OSError as error:

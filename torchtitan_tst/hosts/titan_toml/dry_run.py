@@ -22,6 +22,8 @@ from torchtitan_tst.runs.plan import Sizes
 
 @dataclass(frozen=True)
 class DryRun:
+    """What a launch would do: its run, model sizes, estimated bytes of memory by use, and a summary of its data."""
+
     run: Run
     sizes: Sizes
     memory: dict[str, float]

@@ -19,6 +19,7 @@ class BagLoss:
         self.slot_weights = slot_weights(run.schedule.weighting, run.schedule.target_bag).to(device)
 
     def __call__(self, factors: tuple[Tensor, Tensor], labels: Tensor) -> Tensor:
+        """The summed loss of the head's `(hidden, weight)`, for `labels: (batch, positions)` or with a bag axis."""
         targets = labels if labels.ndim == 3 else labels[..., None]
         slots = targets.shape[-1]
         weights = self.slot_weights if slots > 1 else None
@@ -35,4 +36,5 @@ class BagLoss:
 
 
 def with_gradient_times(value: Tensor, factor: float) -> Tensor:
+    """The same value, with its gradient multiplied by `factor`."""
     return value.detach() + (value - value.detach()) * factor

@@ -22,6 +22,7 @@ def is_milestone(run: Run, step: int) -> bool:
 
 
 def validates(run: Run, step: int) -> bool:
+    """Whether the run validates after this step: every `validation.freq` steps, and at the end of each phase."""
     validation = run.config.validation
     return validation.enable and (step % validation.freq == 0 or is_milestone(run, step))
 
@@ -65,6 +66,7 @@ class Metrics(MetricsProcessor):
     """A mixin for the train spec's metrics processor, whose loggers and memory monitor it uses."""
 
     def attach(self, run: Run) -> None:
+        """Set up the mixin for a run, in place of `__init__`. One rank also gets the run's metrics file."""
         self.run = run
         self.logged_step = run.start.step
         self.sources: list[Callable[[], dict[str, float]]] = []  # called on every rank, at each logged step
@@ -73,6 +75,7 @@ class Metrics(MetricsProcessor):
         self.time_last_log = 0.0
 
     def should_log(self, step: int) -> bool:
+        """Add to TorchTitan's logged steps the last of each phase, the first of recovery, and each validated step."""
         first_in_recovery = step == self.run.schedule.switch_step + 1
         always = first_in_recovery or is_milestone(self.run, step) or validates(self.run, step)
         return always or super().should_log(step)
@@ -85,6 +88,7 @@ class Metrics(MetricsProcessor):
         grad_norm: float,
         extra_metrics: dict[str, Any] | None = None,
     ) -> None:
+        """Send a step's loss, throughput and memory to the loggers, the metrics file and the terminal."""
         run, extra = self.run, extra_metrics or {}
         before, now = run.after(self.logged_step), run.after(step)
         seconds = time.perf_counter() - (self.time_last_log or run.started_at or 0)
@@ -146,6 +150,7 @@ class Metrics(MetricsProcessor):
         self._restart_clock()
 
     def log_validation(self, loss: float, step: int, extra_metrics: dict[str, Any] | None = None) -> None:
+        """Log the held-out loss, and restart the clock so that validation does not count against throughput."""
         self.logger.log({"validation_metrics/loss": loss, **(extra_metrics or {})}, step)
         if self.file:
             self.file.write({"step": step, "val_loss": loss})

@@ -18,6 +18,7 @@ FAMILIES = ("llama3", "qwen3", "llama4", "deepseek_v3", "gpt_oss")
 
 
 def install() -> None:
+    """Install the plugin's changes to TorchTitan, and extend each family that has no registered spec yet."""
     cpu.install()
     trainer.install()
     low_precision.install()
@@ -31,6 +32,7 @@ def install() -> None:
 
 
 def extended_spec(config: Config) -> ExtendedSpec:
+    """The train spec that `model.name` names, after any custom import. Refuse one that is not extended."""
     name = config.model.name
     if config.experimental.custom_import:
         import_module(config.experimental.custom_import)

@@ -27,6 +27,8 @@ from torchtitan_tst.superposition.schedule import Schedule
 
 @dataclass
 class Run:
+    """A checked config, with its layout, model arguments, and the checkpoint and step that it starts from."""
+
     config: Config
     dims: ParallelDims
     model_args: Any
@@ -70,18 +72,22 @@ class Run:
 
     @cached_property
     def tokenizer(self) -> BaseTokenizer | None:
+        """The run's tokenizer, built on first use. None if the train spec has none."""
         return _tokenizer(self.config, self.spec, self.model_args.vocab_size)
 
     @property
     def schedule(self) -> Schedule:
+        """The superposition schedule in force, which for a resumed run may come from its checkpoint."""
         return self.start.schedule
 
     @property
     def folder(self) -> RunFolder:
+        """The run's dump folder, with its checkpoints."""
         return run_folder(self.config)
 
     @property
     def positions_per_step(self) -> int:
+        """The positions in one step, over all ranks. The count is the same in both phases."""
         return self.rows_per_step * self.config.training.seq_len
 
     @property
@@ -105,6 +111,7 @@ class Run:
 
     @property
     def read_plan(self) -> ReadPlan:
+        """What the loader must read for this run's batch size, sequence length and schedule."""
         schedule, training = self.schedule, self.config.training
         return ReadPlan(
             seq_len=training.seq_len,
@@ -116,6 +123,7 @@ class Run:
         )
 
     def describe_schedule(self) -> str:
+        """One sentence for the user on which steps use superposition, and with what settings."""
         schedule, steps = self.schedule, self.config.training.steps
         if not schedule.switch_step:
             return f"Next-token training for all {steps:,} steps."
@@ -131,6 +139,7 @@ class Run:
         return self.origin.saved
 
     def after(self, step: int) -> Record:
+        """The run's record after this step: the tokens read, the positions computed on, and the seconds so far."""
         start, positions = self.start, self.positions_per_step
         return replace(
             start,

@@ -56,6 +56,8 @@ from torchtitan_tst.torch_internals import mix_in
 
 @dataclass
 class ExtendedSpec(TrainSpec):
+    """A train spec that supports superposition and STEM. `builder` holds the `Builder` that makes its parts."""
+
     builder: Any = None
 
 
@@ -116,6 +118,7 @@ class Builder:
         self.stock = stock
 
     def tokenizer(self, job_config: Config) -> Any:
+        """Plan and check the run, build its model without weights, and return its tokenizer."""
         self.run = run = Run.plan(job_config, self.stock, dist.get_world_size())
         cpu.check_attention(run.model_args, run.dims)
         low_precision.check(run)
@@ -165,6 +168,7 @@ class Builder:
         return self.meta_model
 
     def metrics(self, job_config: Config, *args: Any) -> Any:
+        """Build the stock spec's metrics processor, with `Metrics` mixed in."""
         if writes_metrics(self.run):
             keep_wandb_run(self.run)
         stock = (self.stock.build_metrics_processor_fn or build_metrics_processor)(job_config, *args)
@@ -173,9 +177,11 @@ class Builder:
         return self.processor
 
     def loss(self, job_config: Config, *, parallel_dims: ParallelDims, **unused: Any) -> BagLoss:
+        """Build the fused loss, which serves both phases."""
         return BagLoss(self.run, parallel_dims, self.device)
 
     def parallelize(self, part: nn.Module, parallel_dims: ParallelDims, job_config: Config) -> nn.Module:
+        """Apply the stock spec's parallelism to a model or pipeline stage, then the fixes that its layout needs."""
         if job_config.compile.enable:
             rope.install()
             projections.install(job_config)
@@ -188,12 +194,14 @@ class Builder:
         return part
 
     def pipeline(self, *args: Any) -> Any:
+        """Build the stock spec's pipeline, and keep its shape inference out of the MoE load counts."""
         assert self.stock.pipelining_fn is not None
         schedule, parts, *has_ends = self.stock.pipelining_fn(*args)
         ignore_shape_inference(schedule, parts)
         return schedule, parts, *has_ends
 
     def optimizers(self, parts: list[Any], optimizer_config: Any, parallel_dims: ParallelDims) -> Any:
+        """Build the stock optimizers, allocate and attach any STEM tables, and register what happens at the switch."""
         run, optimizers = self.run, self.stock.build_optimizers_fn(parts, optimizer_config, parallel_dims)
         self.lifecycle.at_switch.append(partial(switch, run, parts, optimizers))
         if run.config.speed.reduce_once and parallel_dims.fsdp_enabled:
@@ -209,10 +217,12 @@ class Builder:
         return optimizers
 
     def adapter(self, model_args: Any, hf_assets_path: str | None) -> Any:
+        """Build the stock spec's Hugging Face adapter, with the fixes for tied weights and sharded heads."""
         assert self.stock.state_dict_adapter is not None
         return hugging_face.adapt(self.stock.state_dict_adapter(model_args, hf_assets_path), model_args)
 
     def validator(self, **parts: Any) -> Validator:
+        """Build the validator on the run's held-out tokens. `parts` are the trainer's keyword arguments."""
         return Validator(self.run, self.held_out, **parts)
 
 

@@ -26,6 +26,7 @@ def on_switch(callback: Callback) -> Callback:
 
 
 def switch(run: Run, model_parts: list[nn.Module], optimizers: OptimizersContainer) -> None:
+    """Log the switch, initialize the embedding and head again if `redraw` is set, and run the callbacks."""
     step = run.schedule.switch_step
     logger.info(f"Superposition ended with step {step}. Next-token training starts.")
     if run.config.superposition.redraw:

@@ -21,6 +21,8 @@ from torchtitan_tst.superposition.loss import IGNORE_INDEX
 
 
 class Validator(BaseValidator):
+    """Measures the mean next-token loss of the held-out tokens, and logs it."""
+
     def __init__(
         self,
         run: Run,
@@ -42,9 +44,11 @@ class Validator(BaseValidator):
         self.validated_step = 0
 
     def should_validate(self, step: int) -> bool:
+        """Whether validation is due at this step and has not yet run."""
         return step != self.validated_step and validates(self.run, step)
 
     def validate(self, model_parts: list[nn.Module], step: int) -> None:
+        """Compute and log the held-out loss. Every rank must call this."""
         self.validated_step = step
         self.metrics.log_validation(self._mean_loss(model_parts, self.rows), step)
 

@@ -42,6 +42,8 @@ class _Choose:
 
 
 class BalancedQwen3MoeForCausalLM(Qwen3MoeForCausalLM):
+    """Qwen3-MoE whose routers add the saved expert bias when they choose experts."""
+
     config_class = BalancedQwen3MoeConfig
 
     def __init__(self, config: Any) -> None:

@@ -18,6 +18,8 @@ Rows = Callable[[int], Tensor]
 
 
 class StemTable(nn.Module):
+    """One layer's table: floating-point rows, or int8 rows with a scale each if `bits` is set."""
+
     def __init__(self, rows: int, width: int, bits: int | None) -> None:
         super().__init__()
         if bits:
@@ -27,6 +29,7 @@ class StemTable(nn.Module):
         self.register_buffer("scale", torch.ones(rows, 1) if bits else None)
 
     def forward(self, index: Tensor) -> Tensor:
+        """Look up the rows at `index`, and multiply quantized ones by their scales."""
         rows = nn.functional.embedding(index, self.weight)
         return rows if self.scale is None else rows * nn.functional.embedding(index, self.scale)  # type: ignore[arg-type]
 
@@ -47,6 +50,7 @@ class StemTables(nn.ModuleDict):
         )
 
     def forward(self, ids: Tensor) -> Rows:
+        """Return a function that takes a layer's number and gives that layer's rows for these token ids."""
         index = ids if self.row_of_token is None else self.row_of_token[ids]
         return lambda layer: self[str(layer)](index)
 
@@ -98,30 +102,40 @@ class _Model(nn.Module):
 
 # Model types of their own keep a stock class from loading these weights with random projections.
 class StemLlamaConfig(LlamaConfig):
+    """Llama's config, with a `stem` entry that gives the tables' layers, mode, rows and bits."""
+
     model_type = "stem_llama"
 
 
 class StemQwen3Config(Qwen3Config):
+    """Qwen3's config, with a `stem` entry that gives the tables' layers, mode, rows and bits."""
+
     model_type = "stem_qwen3"
 
 
 class StemLlamaLayer(_Layer, LlamaDecoderLayer):
-    pass
+    """A Llama decoder layer whose feed-forward reads a table's rows."""
 
 
 class StemQwen3Layer(_Layer, Qwen3DecoderLayer):
-    pass
+    """A Qwen3 decoder layer whose feed-forward reads a table's rows."""
 
 
 class StemLlamaModel(_Model, LlamaModel):
+    """Llama's decoder with STEM layers and their tables, and no language model head."""
+
     config_class, layer_class = StemLlamaConfig, StemLlamaLayer
 
 
 class StemQwen3Model(_Model, Qwen3Model):
+    """Qwen3's decoder with STEM layers and their tables, and no language model head."""
+
     config_class, layer_class = StemQwen3Config, StemQwen3Layer
 
 
 class StemLlamaForCausalLM(LlamaForCausalLM):
+    """Llama with STEM layers and a language model head, for `AutoModelForCausalLM` to load."""
+
     config_class = StemLlamaConfig
     _no_split_modules = ["LlamaDecoderLayer", "StemLlamaLayer", "StemTables"]  # noqa: RUF012
 
@@ -132,6 +146,8 @@ class StemLlamaForCausalLM(LlamaForCausalLM):
 
 
 class StemQwen3ForCausalLM(Qwen3ForCausalLM):
+    """Qwen3 with STEM layers and a language model head, for `AutoModelForCausalLM` to load."""
+
     config_class = StemQwen3Config
     _no_split_modules = ["Qwen3DecoderLayer", "StemQwen3Layer", "StemTables"]  # noqa: RUF012
 

@@ -8,6 +8,8 @@ Policy = Literal["lfu", "lru"]
 
 
 class LeastRecentlyUsed:
+    """A cache policy that, when the cache is full, evicts the row that has gone unused the longest."""
+
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.slots: OrderedDict[int, int] = OrderedDict()
@@ -37,10 +39,12 @@ class LeastFrequentlyUsed:
         self.heap: list[tuple[int, int]] = []  # a count here may lag, and is brought up to date at the top
 
     def find(self, row: int) -> int | None:
+        """The row's slot, if it has one. Counts as a use either way."""
         self.uses[row] += 1
         return self.slots.get(row)
 
     def admit(self, row: int) -> int | None:
+        """A slot for a row that has none, or None if the cache is full of rows that are used more often."""
         heap, uses = self.heap, self.uses
         if len(self.slots) < self.capacity:
             self.slots[row] = len(self.slots)

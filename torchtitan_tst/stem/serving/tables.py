@@ -48,6 +48,7 @@ class ServedTables(nn.Module):
 
     @torch.inference_mode(False)  # the worker thread could not write to an inference tensor
     def forward(self, ids: Tensor) -> Callable[[int], Tensor]:
+        """Start fetching the rows of `ids`. The function returned takes a layer's number and waits for its rows."""
         wanted = ids.flatten().tolist()
         if self.row_of_token is not None:
             wanted = [self.row_of_token[token] for token in wanted]

@@ -36,6 +36,7 @@ class Group:
 
     @property
     def decayed(self) -> bool:
+        """Whether the learning rate had decayed by the end of every finished run."""
         return all(run.decayed for run in self.runs)
 
     @property
@@ -44,11 +45,14 @@ class Group:
         return next((other for other in self.baselines if other.recipe[STEPS] == self.recipe[STEPS]), None)
 
     def final(self, key: str) -> Estimate:
+        """The finished runs' last value of a curve's key, such as "loss" or "flops", over their seeds."""
         return Estimate.of([run.end[key] for run in self.runs])
 
 
 @dataclass(frozen=True)
 class Study:
+    """All that a report shows: the groups of runs, how they are labelled, and notes for the reader."""
+
     groups: list[Group]
     labels: Labels
     notes: list[str]
@@ -128,6 +132,7 @@ def difference(group: Group, other: Group, value: Callable[[Outcome, Outcome], f
 
 
 def equal_steps(group: Group) -> Estimate | None:
+    """The final loss less that of the baseline of as many steps. None if either is missing or only one has decayed."""
     if not (group.runs and (twin := group.twin)) or twin.decayed != group.decayed:
         return None
     return difference(group, twin, lambda run, base: run.end["loss"] - base.end["loss"])

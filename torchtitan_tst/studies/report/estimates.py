@@ -11,21 +11,27 @@ BEYOND = "beyond the range"
 
 
 class Bounded(NamedTuple):
+    """A value that is exact if `side` is 0, and otherwise a lower or upper bound."""
+
     value: float
     side: int = 0  # +1: the truth is above `value`, which is the end of the baselines' range. -1: below.
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """A quantity measured over seeds. For a comparison, `paired` says that each run met a baseline of its seed."""
+
     samples: Sequence[Bounded]  # one for each seed
     paired: bool = True
 
     @classmethod
     def of(cls, values: Sequence[float], paired: bool = True) -> "Estimate":
+        """An estimate from exact values, one for each seed."""
         return cls([Bounded(value) for value in values], paired)
 
     @property
     def mean(self) -> float:
+        """The mean over seeds, with each bound counted at its value."""
         return fmean(sample.value for sample in self.samples)
 
     @property
@@ -35,6 +41,7 @@ class Estimate:
 
     @property
     def sides(self) -> set[int]:
+        """The kinds of bound among the samples: +1 for lower and -1 for upper. Empty if all are exact."""
         return {sample.side for sample in self.samples} - {0}
 
     def text(self, style: str, unit: str = "") -> str:
@@ -60,6 +67,7 @@ class Ladder:
         self.rungs = sorted(dict(rungs).items())  # (cost, loss)
 
     def loss_at(self, cost: float) -> Bounded:
+        """The loss of a baseline that spends `cost`. Outside their range, the nearest baseline's loss as a bound."""
         for rung_cost, loss in self.rungs:
             if math.isclose(cost, rung_cost):
                 return Bounded(loss)

@@ -42,6 +42,7 @@ class Labels:
         return ", ".join([methods, *self.details(recipe, steps=steps)])
 
     def details(self, recipe: Recipe, *, steps: bool = True) -> list[str]:
+        """`name=value` for each setting that tells this run apart. `steps=False` leaves out the run's length."""
         return [
             f"{short_name(key, self.keys)}={as_text(value)}"
             for key, value in _settings(recipe).items()

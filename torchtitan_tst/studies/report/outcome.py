@@ -18,6 +18,8 @@ DECAYED = 0.1  # of the peak learning rate, where cosine schedules commonly end
 
 @dataclass(frozen=True)
 class Outcome:
+    """One run's settings and results, finished or not: its held-out loss curve, sizes, hardware and scores."""
+
     folder: Path
     recipe: Recipe
     curve: list[dict[str, float]]  # the validated steps: step, flops, tokens, seconds and loss
@@ -36,10 +38,12 @@ class Outcome:
 
     @property
     def finished(self) -> bool:
+        """Whether the run has a held-out loss for its final step."""
         return bool(self.curve) and self.curve[-1]["step"] == self.recipe[STEPS]
 
     @property
     def end(self) -> dict[str, float]:
+        """The curve's last point, which is the final result if the run has finished."""
         return self.curve[-1]
 
 
@@ -71,6 +75,7 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def read_outcome(folder: Path) -> Outcome:
+    """Read one run's config, metrics and scores. Raise `UsageError` if a file is not as the run wrote it."""
     config = read_config(folder)
     try:
         recipe, lines = recipe_of(config), _history(folder, config, ())

@@ -49,6 +49,7 @@ summary { cursor: pointer }
 
 
 def show(study: Study) -> None:
+    """Print the summary tables, heat maps and notes to the terminal."""
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 1000
@@ -65,6 +66,8 @@ def show(study: Study) -> None:
 
 
 def markdown(study: Study) -> bytes:
+    """The summary tables, heat maps and notes, as the bytes of a Markdown file."""
+
     def plain(text: str) -> str:
         return re.sub(r"[\\`*\[\]<|&$~!]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _printable(text))
 
@@ -77,6 +80,7 @@ def markdown(study: Study) -> bytes:
 
 
 def page(study: Study) -> bytes:
+    """The whole report, as the bytes of one HTML file with its plots embedded."""
     parts = [
         HEAD,
         *map(_html_table, summary(study)),
@@ -98,6 +102,7 @@ def page(study: Study) -> bytes:
 
 
 def picture(study: Study) -> bytes:
+    """The plot of final loss against cost, as the bytes of a PNG file."""
     plots.final_losses(study).savefig(content := io.BytesIO(), dpi=130, metadata={"Software": MAKER})
     return content.getvalue()
 

@@ -11,6 +11,8 @@ from torchtitan_tst.studies.report.labels import Labels
 
 @dataclass(frozen=True)
 class Table:
+    """A titled table of text, in which a heat map's cells also have shades."""
+
     title: str
     caption: str
     header: list[str]
@@ -125,6 +127,7 @@ def _heat_map(family: list[Group], labels: Labels) -> Table:
 
 
 def every_run(study: Study) -> Table:
+    """A table with a line for each run, finished or not: its folder, seed, state, final loss and hardware."""
     rows = [
         [
             run.folder.name,

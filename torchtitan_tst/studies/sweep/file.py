@@ -41,6 +41,8 @@ class Point:
 
 @dataclass(frozen=True)
 class SweepFile:
+    """A parsed sweep file: the shared settings, each point of its grids, and the seeds and baselines to add."""
+
     base: Settings
     points: list[Point]
     seeds: list[int]
@@ -49,6 +51,7 @@ class SweepFile:
 
 
 def read_sweep(path: Path) -> SweepFile:
+    """Read and check a sweep file and the config that it names, and expand each variant's grid into points."""
     file = read_toml(str(path))
     if type(version := file.get("version")) is int and version > VERSION:
         raise UsageError(f"{path} has version {version}. Upgrade torchtitan-tst to read it.")
@@ -91,17 +94,20 @@ def changed(settings: Settings, changes: Settings) -> Settings:
 
 
 def check_size(runs: int) -> None:
+    """Raise `UsageError` if a sweep of this many runs is over `MAX_RUNS`."""
     if runs > MAX_RUNS:
         raise UsageError(f"This sweep has over {MAX_RUNS:,} runs. Shorten its grids, or split the file.")
 
 
 def whole_numbers(name: str, values: list[Any], least: int) -> list[int]:
+    """The values without repeats. Raise `UsageError` unless each is an integer from `least` to 2**31 - 1."""
     if wrong := [value for value in values if type(value) is not int or not least <= value < 2**31]:
         raise UsageError(f"{name} must hold whole numbers from {least} to 2**31 - 1, not {wrong[0]!r}.")
     return list(dict.fromkeys(values))
 
 
 def to_toml(settings: Mapping[str, Any]) -> str:
+    """Flat settings as TOML, with one sorted `section.key = value` line each."""
     lines = (f"{'.'.join(map(_key, key.split('.')))} = {_value(settings[key])}\n" for key in sorted(settings))
     return "".join(lines)
 

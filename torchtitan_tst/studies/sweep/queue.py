@@ -19,6 +19,8 @@ RUN_FILE, LOG_FILE, LOCK_FILE = "sweep-run.toml", "train.log", ".lock"
 
 @dataclass(frozen=True)
 class Job:
+    """One run for the queue to train: its folder, its config files, and the checkpoint that it may branch from."""
+
     folder: str
     steps: int
     checkpoint_folder: str = "checkpoint"
@@ -31,6 +33,7 @@ class Job:
 
     @property
     def path(self) -> Path:
+        """`folder` as a `Path`. The field is a string so that a job can be saved as JSON."""
         return Path(self.folder)
 
     @property

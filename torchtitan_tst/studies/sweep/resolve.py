@@ -38,12 +38,15 @@ ANY_MEMORY = 2**60  # the GPUs that will train may not be this machine's
 
 @dataclass(frozen=True)
 class SweepRun:
+    """One checked run of a sweep, with its name and its full settings."""
+
     name: str
     settings: Settings  # the whole of its TOML file
     config: dict[str, Any]  # what its config.json will hold
 
     @cached_property
     def recipe(self) -> Recipe:
+        """The settings that decide the run's result, in the form in which runs are compared."""
         return recipe_of(self.config)
 
 

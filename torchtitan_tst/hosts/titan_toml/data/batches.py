@@ -69,10 +69,11 @@ class Batches(BaseDataLoader):
         return batches
 
     def state_dict(self) -> dict[str, Any]:
+        """The loader's state and the run's record, as of the last step handed out. Empty before training starts."""
         if self.run.started_at is None:
             return {}  # asked what to load. All was read up front, and a stock checkpoint has none of it.
         rows = self._rows_state or self.rows.state_dict()
         return {**rows, record.KEY: self.run.after(self.step).to_json()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        pass
+        """Do nothing: the loader's state was already read from the checkpoint when the loader was built."""

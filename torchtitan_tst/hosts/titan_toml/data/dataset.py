@@ -28,6 +28,7 @@ class DatasetTexts:
     text_of: Callable[[Any], str]
 
     def chunks(self, position: dict[str, Any] | None) -> Iterator[Chunk]:
+        """Yield batches of documents from `position` on, epoch after epoch, each with the place that follows it."""
         dataset, table = self.dataset, isinstance(self.dataset, Dataset)
         done = position["sample_idx"] if table and position else 0
         if position and not table:
@@ -49,6 +50,7 @@ class DatasetTexts:
                 dataset.set_epoch(dataset.epoch + 1)
 
     def texts(self, samples: Any) -> Iterator[str]:
+        """Yield each sample's text. Raise `UsageError` if it is missing or is not a string."""
         for sample in samples:
             try:
                 text = self.text_of(sample)
@@ -78,6 +80,7 @@ def open_dataset(section: str, name: str, path: str | None) -> DatasetTexts:
 
 
 def dataset_source(name: str, path: str | None, encoder: Encoder, rank: int, ranks: int) -> Source:
+    """One rank's share of a TorchTitan data set. Unless it is streamed, a sample gives an estimate of its tokens."""
     whole = open_dataset("training", name, path)
     identity, tokens = f"{name.lower()} in {PurePath(path or DATASETS[name.lower()].path).name}", None
     if isinstance(whole.dataset, Dataset):

@@ -36,6 +36,7 @@ class OwnRows:
         self._first_step = 0
 
     def start_at(self, step: int, lookup: Callable[[str], Any] | None) -> None:
+        """Continue after `step`, from the checkpoint entries that `lookup` gives. With None, start afresh."""
         self._first_step = step
         if lookup is None:
             return
@@ -66,17 +67,20 @@ class OwnRows:
                 return
 
     def state_dict(self) -> dict[str, Any]:
+        """The wrapped loader's state and the settings to check on resume, as flat checkpoint entries."""
         return LoaderState(self._settings, self._skips.ranges, streams=self._loader.state_dict()).flatten(
             self._rank
         )
 
     def describe(self) -> list[str]:
+        """One line for the log, which says how many tokens the run reads."""
         tokens = self._plan.steps * self._plan.rows_per_step * (self._plan.seq_len + 1)
         return [
             f"The run reads {tokens:,} tokens by step {self._plan.steps:,}, from the train spec's own loader"
         ]
 
     def close(self) -> None:
+        """Close the wrapped loader, if it has a `close` method."""
         if close := getattr(self._loader, "close", None):
             close()
 

@@ -28,6 +28,8 @@ from torchtitan_tst.runs.checkpoint import SavedState
 
 
 class Rows(Protocol):
+    """What training needs of a loader: microbatches of tokens, and a state to resume from."""
+
     def __iter__(self) -> Iterator[Any]:
         """One int64 tensor of rows a microbatch.
 
@@ -38,9 +40,11 @@ class Rows(Protocol):
     def state_dict(self) -> dict[str, Any]:
         """Flat, and to be saved under `dataloader.`."""
 
-    def describe(self) -> list[str]: ...
+    def describe(self) -> list[str]:
+        """Lines that tell the user what the run reads."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release the loader's files and background threads."""
 
 
 def train_rows(

@@ -20,18 +20,22 @@ class OwnEncoder:
 
     @property
     def vocab_size(self) -> int:
+        """The size of the vocabulary, as the tokenizer reports it."""
         return self.tokenizer.get_vocab_size()
 
     @cached_property
     def fingerprint(self) -> str:
+        """A digest of the vocabulary's size and of the tokens of a fixed text."""
         return sha256(repr((self.vocab_size, self.encode([PROBE])[0].tolist())).encode()).hexdigest()[:16]
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """Each document's tokens as uint32, with its BOS and EOS."""
         return [
             np.array(self.tokenizer.encode(text, add_bos=True, add_eos=True), np.uint32) for text in texts
         ]
 
     def retokenize(self, ids: list[int]) -> list[int]:
+        """Return `ids` unchanged, as `Encoder` allows for a tokenizer that cannot spell them."""
         return ids  # Nothing says that its `decode` undoes its `encode`.
 
 

@@ -29,6 +29,7 @@ ACTIVE = accelerator_type() in (None, "mps")
 
 
 def host_memory() -> int:
+    """This machine's physical memory, in bytes."""
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
@@ -86,6 +87,7 @@ def install() -> None:
 
 
 def check_attention(args: Any, dims: parallel_dims.ParallelDims) -> None:
+    """On a CPU, refuse the kinds of attention that PyTorch can train only on a GPU."""
     if ACTIVE and (dims.cp_enabled or getattr(args, "attn_type", "sdpa") != "sdpa"):
         raise UsageError(
             "PyTorch cannot train flex, varlen or context-parallel attention on a CPU. Use a GPU, or set "
@@ -94,11 +96,13 @@ def check_attention(args: Any, dims: parallel_dims.ParallelDims) -> None:
 
 
 def adapt_model_args(args: Any) -> None:
+    """On a CPU, turn off the grouped matrix product of an MoE model's experts."""
     if ACTIVE and hasattr(args, "moe_args"):
         args.moe_args.use_grouped_mm = False
 
 
 def adapt_model(model: nn.Module, dims: parallel_dims.ParallelDims) -> None:
+    """On a CPU, make FSDP reduce with a plain sum, and tensor-parallel attention run on each rank's local tensors."""
     for module in model.modules():
         if ACTIVE and isinstance(module, FSDPModule):
             module.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum

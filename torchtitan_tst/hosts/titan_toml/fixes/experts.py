@@ -16,6 +16,7 @@ from torchtitan_tst.torch_internals import before_other_hooks, zero_all_
 
 
 def moe_layers(model: nn.Module) -> list[Any]:
+    """All of TorchTitan's `MoE` modules in a model or a pipeline stage."""
     return [module for module in model.modules() if isinstance(module, MoE)]
 
 
@@ -82,6 +83,7 @@ class ExpertLoad:
         self.counts = torch.stack(self._counters())
 
     def __call__(self) -> dict[str, float]:
+        """The highest and the lowest load, as metrics. Every rank must call this, since it all-reduces."""
         extremes = torch.tensor([1.0, -1.0], device=utils.device_type)
         if self.counts is not None:  # a pipeline stage may have no experts
             if (mesh := self.dims.get_optional_mesh("loss")) is not None:

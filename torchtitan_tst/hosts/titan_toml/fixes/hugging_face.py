@@ -38,6 +38,7 @@ def _on_whole(change: Callable[..., Tensor], weight: Tensor, *args: int) -> Tens
 
 
 def adapt(adapter: BaseStateDictAdapter, model_args: Any) -> BaseStateDictAdapter:
+    """Mix into a state dict adapter the fixes that its model needs: whole heads for Llama, and tied weights."""
     if isinstance(adapter, Llama3StateDictAdapter):
         mix_in(adapter, _WholeHeads)
     return mix_in(adapter, _Tied) if is_tied(model_args) else adapter

@@ -30,6 +30,7 @@ class MXFP8Linear(nn.Linear):
     column_cast: str
 
     def forward(self, x: Tensor) -> Tensor:
+        """Multiply by the weight in MXFP8, after casting both to bfloat16, and add the bias if there is one."""
         kernels, rounding = RECIPES[self.recipe]
         whole_tiles = not any(size % TILE for size in (x.shape[:-1].numel(), *self.weight.shape))
         by_column = self.column_cast if whole_tiles and kernels == KernelPreference.AUTO else "torch"

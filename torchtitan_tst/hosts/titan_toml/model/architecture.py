@@ -25,6 +25,7 @@ TITAN_ASSUMES = {
 
 
 def is_tied(model_args: Any) -> bool:
+    """Whether the model's head shares its weight with the embedding."""
     return getattr(model_args, "enable_weight_tying", False)
 
 
@@ -34,6 +35,7 @@ def as_dict(model_args: Any) -> dict[str, Any]:
 
 
 def set_llama_ffn(args: Any, ffn_dim: int) -> None:
+    """Set Llama's model arguments so that its feed-forward is exactly `ffn_dim` wide."""
     # Llama rounds its width up to a multiple. Starting from nothing, that is the multiple itself.
     args.multiple_of, args.ffn_dim_multiplier = ffn_dim, 1 / args.dim
 

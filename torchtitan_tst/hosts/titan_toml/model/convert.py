@@ -67,6 +67,7 @@ class BagModel(nn.Module):
         return super().forward(tokens, *args, **kwargs)
 
     def init_weights(self, buffer_device: torch.device | None = None) -> None:
+        """Zero every parameter, then run the model's own initialization. A tied head stays tied."""
         tied = self.output is not None and self.output.tied_to
         if tied:
             self.output.weight = self.tok_embeddings.weight
@@ -78,6 +79,7 @@ class BagModel(nn.Module):
             self.output.tie(self.tok_embeddings)
 
     def get_attention_masks(self, input_batch: Tensor, tokenizer: Any, extra_inputs: Any = None) -> Any:
+        """The model's own attention masks, with documents split at `separator` in place of the tokenizer's EOS."""
         tokenizer = copy.copy(tokenizer)
         tokenizer.eos_id = self.separator
         return super().get_attention_masks(input_batch, tokenizer, extra_inputs)  # type: ignore[misc]
@@ -91,6 +93,7 @@ def local_bags(bags: Tensor, tokens: Tensor, positions: Tensor | None) -> Tensor
 
 
 def convert(model: Any, *, tied: bool) -> Any:
+    """Give the model a bag embedding and a head for the fused loss, tied if `tied` or if they share a weight."""
     embedding, output = getattr(model, "tok_embeddings", None), getattr(model, "output", None)
     if type(embedding) is not nn.Embedding or type(output) is not nn.Linear or output.bias is not None:
         raise UsageError(

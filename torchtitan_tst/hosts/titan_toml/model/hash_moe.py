@@ -36,6 +36,8 @@ def expert_of(ids: Tensor, experts: int) -> Tensor:
 
 
 class HashRouter(nn.Module):
+    """A router with no weights, which sends each position to the one expert that was chosen for it."""
+
     top_k = 1
 
     def __init__(self, experts: int) -> None:
@@ -43,14 +45,17 @@ class HashRouter(nn.Module):
         self.experts = experts
 
     def forward(self, x: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return what TorchTitan's router does: scores (all 1), each position's expert, and each expert's count."""
         counts = chosen.new_zeros(self.experts).index_add_(0, chosen, torch.ones_like(chosen))
         return torch.ones(len(x), 1, device=x.device), chosen[:, None], counts
 
     def init_weights(self, init_std: float) -> None:
-        pass
+        """Do nothing: TorchTitan's MoE calls this, but the router has no weights."""
 
 
 class HashBlock(TransformerBlock):
+    """A transformer block whose feed-forward is a hash-routed MoE. Each expert is as wide as the dense one."""
+
     def __init__(self, layer: int, args: HashMoEArgs) -> None:
         args = copy.copy(args)
         args.moe_enabled, args.moe_inter_dim = True, args.hidden_dim
@@ -58,12 +63,14 @@ class HashBlock(TransformerBlock):
         self.moe.router = HashRouter(args.moe_args.num_experts)
 
     def forward(self, *args: Any, by_token: Tensor, **kwargs: Any) -> Tensor:
+        """Run the block. `by_token: (batch * positions,)` holds each position's expert."""
         # The one thing that TorchTitan's MoE hands its router besides x. Recomputation sets it again.
         self.moe.expert_bias = by_token
         return super().forward(*args, **kwargs)
 
 
 def convert(model: Any, args: HashMoEArgs) -> None:
+    """Replace every third block with a `HashBlock`, and have the model choose their experts from its token ids."""
     layers = choose_layers(HASHED_LAYERS, args.n_layers)
     for layer in layers:
         model.layers[str(layer)] = HashBlock(layer, args)

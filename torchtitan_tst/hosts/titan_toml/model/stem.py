@@ -27,7 +27,10 @@ EXCHANGE_LEAD = 2  # blocks
 
 
 class FeedForward(StemFeedForward):
+    """The STEM feed-forward, with the `init_weights` method that TorchTitan's blocks call."""
+
     def init_weights(self, init_std: float) -> None:
+        """Initialize the projections that the table has not replaced, as TorchTitan's dense feed-forward does."""
         for linear, std in ((self.w1, 0.02), (self.w2, init_std), (self.w3, init_std)):
             if linear is not None:
                 trunc_normal_(linear.weight, std=std)
@@ -66,6 +69,7 @@ def plan_step(tables: Tables, microbatches: list[Tensor]) -> None:
 
 
 def convert(model: Any, run: Run) -> None:
+    """Give the run's STEM layers their feed-forward, and the model its tables, which are not yet allocated."""
     assert run.start.stem is not None
     for layer in run.start.stem["layers"]:
         block = mix_in(model.layers[str(layer)], _Block)
@@ -90,6 +94,7 @@ class TableModule(nn.Module):
         self.after_load: Callable[[], None] | None = None
 
     def allocate(self, run: Run, device: torch.device) -> Tables:
+        """Allocate this rank's columns of the tables and their moments. Initialize them unless they will be loaded."""
         config, dims, section = run.config, run.dims, run.config.stem
         self.mesh, layout = None, Layout()
         if dims.world_size > 1:
@@ -132,6 +137,7 @@ class TableModule(nn.Module):
         return with_local_tensor(like, columns)
 
     def forward(self, ids: Tensor, microbatch: int | None) -> Any:
+        """Fetch the rows that a microbatch's token ids read from each layer's table."""
         return self.tables.fetch(ids, microbatch)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

@@ -112,6 +112,7 @@ def check_fit(
 
 
 def check_fit_here(run: Run, sizes: Sizes) -> None:
+    """Refuse a run whose tables do not fit in the memory of this machine or its devices."""
     if run.config.comm.mode != "default":  # nothing real is allocated
         return
     ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
