@@ -1,6 +1,8 @@
+import graphlib
 import subprocess
 import sys
 
+import grimp
 import pytest
 
 from tests.runs import ROOT, Result
@@ -66,3 +68,9 @@ def test_demo_when_installed_outside_the_checkout(tmp_path, source):
     check_demo(
         run(*python, tmp_path / "site/bin/tst", "demo", "--steps", "20", cwd=tmp_path), tmp_path / "tst-demo"
     )
+
+
+def test_no_two_files_import_each_other_even_indirectly():
+    graph = grimp.build_graph("torchtitan_tst", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(imports)  # a cycle raises

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchtitan_tst.studies.report.estimates import Bounded, Estimate, Ladder
+from torchtitan_tst.studies.report.estimates import BaselineCurve, Bounded, Estimate
 
 COSTS = st.lists(st.integers(1, 60), min_size=3, max_size=6, unique=True).map(lambda n: [1e15 * k for k in n])
 
@@ -12,7 +12,10 @@ def test_a_power_law_is_recovered_between_any_rungs(costs, alpha, share):
     def loss(cost):
         return 2 + 3 * (cost / 1e15) ** -alpha
 
-    ladder, cost = Ladder([(c, loss(c)) for c in costs]), min(costs) + share * (max(costs) - min(costs))
+    ladder, cost = (
+        BaselineCurve([(c, loss(c)) for c in costs]),
+        min(costs) + share * (max(costs) - min(costs)),
+    )
     assert ladder.loss_at(cost) == (pytest.approx(loss(cost), rel=1e-8), 0)
     assert ladder.cost_of(loss(cost)) == (pytest.approx(cost, rel=1e-6), 0)
 
@@ -20,13 +23,13 @@ def test_a_power_law_is_recovered_between_any_rungs(costs, alpha, share):
 @given(COSTS, st.lists(st.floats(2, 5), min_size=6, max_size=6), st.floats(1, 6))
 def test_no_noise_takes_a_cost_outside_the_range(costs, losses, target):
     losses = losses[: len(costs)]
-    cost, side = Ladder(list(zip(costs, losses, strict=True))).cost_of(target)
+    cost, side = BaselineCurve(list(zip(costs, losses, strict=True))).cost_of(target)
     assert min(costs) * (1 - 1e-6) <= cost <= max(costs) * (1 + 1e-6)
     assert (side == 1) == (target < min(losses))
 
 
 def test_two_rungs_give_a_straight_line_in_log_cost():
-    ladder = Ladder([(1, 4.0), (100, 3.0)])
+    ladder = BaselineCurve([(1, 4.0), (100, 3.0)])
     assert ladder.loss_at(10).value == pytest.approx(3.5, abs=1e-5)
     assert (ladder.loss_at(0.5), ladder.loss_at(200)) == ((4.0, 1), (3.0, -1))
     assert (ladder.cost_of(4.5), ladder.cost_of(2.5)) == ((1, -1), (100, 1))

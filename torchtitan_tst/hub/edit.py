@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from torchtitan_tst.errors import UsageError
-from torchtitan_tst.hub.generate import encode_prompt
-from torchtitan_tst.hub.load import Loaded
+from torchtitan_tst.hub.loaded import Loaded, encode_prompt
 from torchtitan_tst.stem.edits import Scheme, occurrences, replacement
 
 FORMAT = "torchtitan-tst edit"

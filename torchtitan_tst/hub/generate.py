@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from torchtitan_tst.errors import UsageError
-from torchtitan_tst.hub.load import Loaded, load
+from torchtitan_tst.hub.load import load
+from torchtitan_tst.hub.loaded import Loaded, encode_prompt
 
 
 def generate(
@@ -42,16 +43,3 @@ def generate(
     # Decoded alone, the new tokens would lose their leading space under some tokenizers.
     before, after = (tokenizer.decode(part, skip_special_tokens=True) for part in (ids[0], tokens))
     return after[len(before) :]
-
-
-def encode_prompt(loaded: Loaded, prompt: str) -> torch.Tensor:
-    """`(1, tokens)` on the model's device."""
-    try:
-        prompt.encode()
-    except UnicodeEncodeError as error:
-        raise UsageError("The prompt is not valid UTF-8.") from error
-    ids = loaded.tokenizer(prompt).input_ids
-    longest = getattr(loaded.model.config, "max_position_embeddings", None) or len(ids)
-    if not 0 < len(ids) <= longest:
-        raise UsageError(f"The prompt has {len(ids):,} tokens, and the model takes from 1 to {longest:,}.")
-    return torch.tensor([ids], device=loaded.model.device)

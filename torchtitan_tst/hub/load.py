@@ -2,7 +2,6 @@
 
 import tempfile
 import weakref
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,8 @@ from transformers.utils import logging
 
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.hub.convert import write_model
+from torchtitan_tst.hub.edit import Edit
+from torchtitan_tst.hub.loaded import Loaded
 from torchtitan_tst.hub.options import Loading
 from torchtitan_tst.hub.remote.modeling_balanced_moe import BalancedQwen3MoeForCausalLM
 from torchtitan_tst.hub.remote.modeling_stem import StemLlamaForCausalLM, StemQwen3ForCausalLM, StemTables
@@ -26,38 +27,6 @@ OWN_CLASSES: dict[str, Any] = {
     for cls in (StemLlamaForCausalLM, StemQwen3ForCausalLM, BalancedQwen3MoeForCausalLM)
 }
 TABLES = "model.stem_tables."
-
-
-@dataclass
-class Loaded:
-    """An opened transformers model and its tokenizer, with where they came from and the edits applied."""
-
-    model: Any
-    tokenizer: Any
-    name: str
-    folder: Path | None  # of an export, which for a run is temporary
-    run: Path | None = None
-    step: int | None = None
-    saved: SavedModel | None = None
-    edits: list[Any] = field(default_factory=list)  # their handles, in the order of `Loading.edits`
-
-    @property
-    def stem(self) -> dict[str, Any]:
-        """The `stem` settings of the model's config. Raises `UsageError` if the model has no tables."""
-        if not isinstance(self.model, StemLlamaForCausalLM | StemQwen3ForCausalLM):
-            raise UsageError(f"{self.name} has no STEM tables.")
-        return self.model.config.stem
-
-    @property
-    def cache_report(self) -> str | None:
-        """A line on the row cache's size and hit rate, or None if the model has no row cache."""
-        tables = getattr(self.model.base_model, "stem_tables", None)
-        if not isinstance(tables, ServedTables):
-            return None
-        return (
-            f"Row cache: {tables.policy.capacity:,} of {self.stem['rows']:,} rows, {tables.cache.nbytes:,} "
-            f"bytes. Hit rate {tables.hit_rate:.1%} in {tables.hits + tables.misses:,} lookups."
-        )
 
 
 def load(model: str | Path, how: Loading | None = None) -> Loaded:
@@ -114,8 +83,6 @@ def _open(source: str, name: str, how: Loading) -> Loaded:
             by_layer, tables.row_of_token, config.stem["rows"], device, size, how.cache_policy
         )
     if how.edits:
-        from torchtitan_tst.hub.edit import Edit
-
         loaded.edits = [Edit.read(path).apply(loaded) for path in how.edits]
     return loaded
 

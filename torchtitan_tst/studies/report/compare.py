@@ -17,11 +17,11 @@ from torchtitan_tst.studies.recipe import (
     differences,
     is_baseline,
 )
-from torchtitan_tst.studies.report.estimates import Bounded, Estimate, Ladder
+from torchtitan_tst.studies.report.estimates import BaselineCurve, Bounded, Estimate
 from torchtitan_tst.studies.report.labels import Labels
 from torchtitan_tst.studies.report.outcome import Outcome
 
-Measure = Callable[[Outcome, Ladder], Bounded]
+Measure = Callable[[Outcome, BaselineCurve], Bounded]
 
 
 @dataclass(eq=False)
@@ -141,7 +141,7 @@ def equal_steps(group: Group) -> Estimate | None:
 def equal_cost(group: Group, cost: str) -> Estimate | str:
     """The loss less that of a baseline that spends as much, or why there is no such figure."""
 
-    def gap(run: Outcome, ladder: Ladder) -> Bounded:
+    def gap(run: Outcome, ladder: BaselineCurve) -> Bounded:
         loss, side = ladder.loss_at(run.end[cost])
         return Bounded(run.end["loss"] - loss, -side)
 
@@ -151,7 +151,7 @@ def equal_cost(group: Group, cost: str) -> Estimate | str:
 def speed_up(group: Group, cost: str) -> Estimate | str:
     """What a baseline spends to reach the same loss, over what the run spent."""
 
-    def factor(run: Outcome, ladder: Ladder) -> Bounded:
+    def factor(run: Outcome, ladder: BaselineCurve) -> Bounded:
         spent, side = ladder.cost_of(run.end["loss"])
         return Bounded(spent / run.end[cost], side)
 
@@ -169,11 +169,11 @@ def _against_ladder(group: Group, cost: str, measure: Measure) -> Estimate | str
     paired, whole = [], True
     for run in group.runs:
         if own := [base.end for rung in rungs for base in rung.runs if base.seed == run.seed]:
-            paired.append(sample := measure(run, Ladder([(end[cost], end["loss"]) for end in own])))
+            paired.append(sample := measure(run, BaselineCurve([(end[cost], end["loss"]) for end in own])))
             whole &= not sample.side or len(own) == len(rungs)  # or other seeds' baselines reach further
     if whole and len(paired) >= min(2, len(group.runs), max(len(rung.runs) for rung in rungs)):
         return Estimate(paired)
-    ladder = Ladder([(rung.final(cost).mean, rung.final("loss").mean) for rung in rungs])
+    ladder = BaselineCurve([(rung.final(cost).mean, rung.final("loss").mean) for rung in rungs])
     return Estimate([measure(run, ladder) for run in group.runs], paired=False)
 
 

@@ -55,7 +55,7 @@ class Estimate:
         return f"{value} ({', '.join(notes)})"
 
 
-class Ladder:
+class BaselineCurve:
     """Final loss against cost, through baselines whose learning rate has decayed. It never extrapolates.
 
     Loss is convex in the logarithm of cost, so a straight line between two baselines lies above the truth,
