@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -19,9 +20,10 @@ class UsageError(ValueError):
 def exit_with(error: UsageError) -> NoReturn:
     """End a rank, with one message for each host."""
     if path := os.environ.get(ERROR_FILE):
-        if not os.path.exists(path):
-            write_whole(Path(path), str(error).encode())
-        sys.exit(1)
+        with suppress(OSError):  # on a full disk, print it after all
+            if not os.path.exists(path):
+                write_whole(Path(path), str(error).encode())
+            sys.exit(1)
     # torchrun ends the other ranks while they wait their turn.
     if os.environ.get("LOCAL_RANK", "0") != "0":
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -13,8 +13,8 @@ from tests.hub.support import FIXTURES, logits_of
 from torchtitan_tst.cli import edit as command
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.hub.edit import Edit, next_tokens
-from torchtitan_tst.hub.generate import encode_prompt
 from torchtitan_tst.hub.load import load
+from torchtitan_tst.hub.loaded import encode_prompt
 from torchtitan_tst.hub.options import Loading
 from torchtitan_tst.stem.edits import Scheme, replacement
 

@@ -61,7 +61,10 @@ def test_a_finished_run_says_so_and_writes_nothing(train, tmp_path, entry):
 def test_load_only_writes_nothing(train, tmp_path):
     folder = killed_after(train.once(STEM), 4, tmp_path)
     before = files_of(folder)
-    run = train({**STEM, "checkpoint.load_only": True, "checkpoint.load_step": 2}, folder=folder)
+    run = train(
+        {**STEM, "checkpoint.load_only": True, "checkpoint.load_step": 2, "metrics.enable_tensorboard": True},
+        folder=folder,
+    )
     assert "step:  3" in run.log and files_of(folder) == before
 
 
@@ -202,7 +205,8 @@ def test_stored_folders_export_and_sweep_as_before(stored, capsys):
 
 def test_stock_torchtitan_cannot_read_a_model_that_it_would_change(train):
     run = train.once({"stem.layers": "1/2", "stem.mode": "add", "checkpoint.async_mode": "async"})
-    script = "import sys, torchtitan, torch.distributed.checkpoint as dcp; dcp.FileSystemReader(sys.argv[1]).read_metadata()"
+    script = "import sys, torchtitan, torch.distributed.checkpoint as dcp\n"
+    script += "dcp.FileSystemReader(sys.argv[1]).read_metadata()"
     assert "STEM tables, which stock TorchTitan would leave out" in run_command(
         sys.executable, "-c", script, run.checkpoint(3), code=1
     )

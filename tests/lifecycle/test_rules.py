@@ -15,12 +15,14 @@ from tests.titan.test_config import plan
 from torchtitan_tst import pickles
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.hosts.titan_toml.config import flat_settings, load_config
-from torchtitan_tst.hosts.titan_toml.describe import description
+from torchtitan_tst.hosts.titan_toml.data import own_loader
+from torchtitan_tst.hosts.titan_toml.describe import description, launch_record
 from torchtitan_tst.hosts.titan_toml.registry import extended_spec
 from torchtitan_tst.runs.checkpoint import SavedState
 from torchtitan_tst.runs.folder import RunFolder
 from torchtitan_tst.runs.identity import EFFECTS, Effect
 from torchtitan_tst.studies.recipe import differences, recipe_of
+from torchtitan_tst.studies.sweep.queue import Job
 
 AT_2 = {"checkpoint.load_step": 2}  # the stored run has steps 2, 3 and 4, and its switch is after step 3
 NEW = {"job.dump_folder": "new", "checkpoint.initial_load_path": "run/checkpoint/step-4"}
@@ -55,7 +57,11 @@ REFUSED = {
     "data.train": "tokens-val",
     "data.seed": 1,
     "data.dtype": "uint32",
+    "debug.seed": 5,
     "checkpoint.initial_load_path": "sweep/elsewhere",
+    "checkpoint.initial_load_in_hf": True,
+    "optimizer.early_step_in_backward": True,
+    "fault_tolerance.enable": True,
 }
 
 
@@ -167,6 +173,8 @@ def test_leaving_the_loader_out_happens_once_for_each_change_of_data(stored):
     saved_by_that_launch["checkpoint"]["exclude_from_loading"] = ["dataloader"]
     Path("run/checkpoint/step-4/description.json").write_text(json.dumps(saved_by_that_launch))
     assert plan("run.toml", flag).run.origin.not_loaded == ()
+    with pytest.raises(UsageError, match=r"data\.seed has changed.*has had its effect"):
+        plan("run.toml", {**flag, "data.seed": 1})
     assert plan("run.toml", {**flag, "data.train": "tokens-val"}).run.origin.not_loaded == ("dataloader",)
 
 
@@ -175,6 +183,7 @@ def test_validation_can_be_turned_off(stored):
     assert not plan("run.toml", {"validation.enable": False}).run.config.validation.enable
     Path("off.toml").write_text(Path("run.toml").read_text() + "[validation]\nenable = false\n")
     assert not plan("off.toml").run.config.validation.enable
+    assert plan("off.toml", {"data.validation": "tokens-val"}).run.config.validation.enable
 
 
 def test_plan_accepts_and_refuses_what_the_launch_does(stored, monkeypatch):
@@ -224,6 +233,44 @@ def test_damage_is_named_with_the_way_back(stored, name, damage):
     assert plan("run.toml", {"checkpoint.load_step": 3}).run.start.step == 3
 
 
+def test_a_run_keeps_the_initial_weights_that_it_began_with(stored):
+    began = json.loads(Path("run/config.json").read_text())
+    began["checkpoint"]["initial_load_path"] = "a/checkpoint/step-4"
+    Path("run/config.json").write_text(json.dumps(began))
+    for name in "ab":
+        Path(name, "checkpoint/step-4").mkdir(parents=True)
+    for same in ({}, {"checkpoint.initial_load_path": stored / "a/checkpoint/step-4"}):
+        record = launch_record((planned := plan("run.toml", same)).run, planned.sizes).description
+        assert record.settings["checkpoint.initial_load_path"] == "a/checkpoint/step-4"
+    with pytest.raises(UsageError, match="would be ignored"):
+        plan("run.toml", {"checkpoint.initial_load_path": "b/checkpoint/step-4"})
+    with pytest.raises(UsageError, match="initial_load_model_only"):
+        plan("run.toml", {**same, "checkpoint.initial_load_model_only": False})
+    shutil.rmtree("a")  # moved
+    assert plan("run.toml", {"checkpoint.initial_load_path": "b/checkpoint/step-4"}).run.start.step == 4
+
+
+def test_a_sweeps_branch_goes_on_by_itself(stored):
+    job = Job("run", 6, alone="alone", branched="branched", origin="run/checkpoint/step-2")
+    assert (job.config(), replace(job, folder="new").config()) == ("alone", "branched")
+
+
+def test_a_first_release_run_that_lost_its_hidden_files_does_not_start_over(stored):
+    for path in Path("run").glob("checkpoint/*/.metadata"):
+        path.unlink()
+    with pytest.raises(UsageError, match=r"has lost its \.metadata"):
+        plan("run.toml")
+    Path("run/checkpoint").rename("away")
+    assert plan("run.toml").run.start.step == 0
+
+
+def test_a_users_own_launch_toml_is_left_alone(tmp_path):
+    folder = RunFolder(tmp_path)
+    assert folder.write_launch_config("a = 1") and folder.write_launch_config("a = 2")
+    folder.launch_config.write_text("mine")
+    assert not folder.write_launch_config("a = 3") and folder.launch_config.read_text() == "mine"
+
+
 class Trap:
     def __reduce__(self):
         return os.mkdir, ("sprung",)
@@ -236,6 +283,9 @@ def test_a_folders_pickles_are_never_run(stored):
     for read in (lambda: plan("run.toml"), lambda: trapped["value"], lambda: trapped.load({"value": None})):
         with pytest.raises(UsageError, match="mkdir, which is not plain data"):
             read()
+    for kind, protocol in ((bytes, 0), (bytearray, 4)):  # as TorchTitan's own loader would get them
+        with pytest.raises(UsageError, match="not plain data"):
+            own_loader._harmless("dp_rank_0", kind(pickle.dumps(Trap(), protocol)))
     assert not Path("sprung").exists()
 
 

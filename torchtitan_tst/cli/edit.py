@@ -39,8 +39,8 @@ def command(
     from rich.table import Table
 
     from torchtitan_tst.hub.edit import Edit, next_tokens, spellings
-    from torchtitan_tst.hub.generate import encode_prompt
     from torchtitan_tst.hub.load import load
+    from torchtitan_tst.hub.loaded import encode_prompt
 
     edit = Edit(source, target, scheme, layers, keep)
     if top < 1:

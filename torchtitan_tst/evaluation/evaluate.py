@@ -74,7 +74,7 @@ def evaluate(
     results = json.loads(text)
     _show(results, loaded.cache_report)
     if out is None and loaded.run:
-        out = RunFolder(loaded.run).new_score_file(loaded.step or 0)
+        out = RunFolder(loaded.run).new_score_file(loaded.step or 0, edited=bool(loaded.edits))
     if out:
         try:
             out.parent.mkdir(parents=True, exist_ok=True)

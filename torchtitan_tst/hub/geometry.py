@@ -8,7 +8,7 @@ from torch.nn.functional import normalize
 
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.hub.edit import spellings
-from torchtitan_tst.hub.load import Loaded
+from torchtitan_tst.hub.loaded import Loaded
 
 SAMPLED_ROWS = 1024  # half a million pairs
 BLOCK = 2048

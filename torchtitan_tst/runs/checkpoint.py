@@ -59,10 +59,9 @@ class _Reader(dcp.FileSystemReader):
 
 class _PlainValues(dcp.DefaultLoadPlanner):
     def load_bytes(self, read_item: dcp.ReadItem, value: io.BytesIO) -> None:
-        pickles.load_saved_value(
-            value.getvalue()
-        )  # refuses what the default, which loads anything, must not see
-        super().load_bytes(read_item, value)
+        # The default would unpickle anything, so it gets only bytes that we made.
+        torch.save(pickles.load_saved_value(value.getvalue()), plain := io.BytesIO())
+        super().load_bytes(read_item, io.BytesIO(plain.getvalue()))
 
 
 class GuardedSave(dcp.DefaultSavePlanner):

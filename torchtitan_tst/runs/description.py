@@ -14,7 +14,9 @@ VERSION = 1
 DERIVED = (
     *("version", "model_args", "schedule", "tables", "sizes", "ranks", "rows_per_step", "lr_phases"),
     *("fingerprints", "train_tokens", "device", "branched_from", "working_folder", "earlier_settings"),
+    "initial_weights",
 )
+INITIAL_LOAD = "checkpoint.initial_load_"
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -111,10 +113,23 @@ class Description:
         """Optimizer settings that earlier steps had, such as `optimizer.lr = 0.01 until step 400`."""
         return self.values.get("earlier_settings", [])
 
+    @property
+    def initial_weights(self) -> Path | None:
+        """The folder of the weights that the run's first launch started from, if they were not random."""
+        if "initial_weights" in self.values:
+            return self.values["initial_weights"] and Path(self.values["initial_weights"])
+        return initial_weights_in(self.settings)
+
     def data(self, key: str) -> list[str]:
         """The entries of `data.train` or `data.validation`, so that they work from any working folder."""
         launched_in = Path(self.values.get("working_folder", "."))
         return [from_anywhere(entry, launched_in) for entry in self.values["data"][key]]
+
+
+def initial_weights_in(settings: Mapping[str, Any]) -> Path | None:
+    """The folder of initial weights that a flat config names. Hugging Face's may lie beside the tokenizer."""
+    beside = settings["model.hf_assets_path"] if settings[INITIAL_LOAD + "in_hf"] else None
+    return Path(path).absolute() if (path := settings[INITIAL_LOAD + "path"] or beside) else None
 
 
 def from_anywhere(entry: str, working_folder: Path) -> str:

@@ -17,6 +17,7 @@ DESCRIPTION, TOKENIZER, METRICS = "config.json", "tokenizer", "metrics.jsonl"
 # In a checkpoint. Torch writes the metadata last. We write the mark first, and remove it once the metadata is there.
 METADATA, HF_INDEX = ".metadata", "model.safetensors.index.json"
 OWN_DESCRIPTION, UNFINISHED = "description.json", ".unfinished"
+LAUNCH_HEADER = "# The settings of this run's latest launch. To go on with it: tst train THIS_FILE"
 
 
 def is_complete(checkpoint: Path) -> bool:
@@ -141,6 +142,15 @@ class RunFolder:
         path = self.path / "launches.jsonl"
         write_whole(path, (path.read_bytes() if path.exists() else b"") + launch.to_line())
 
+    def write_launch_config(self, toml: str) -> bool:
+        """Returns False, and writes nothing, if the file is there and we did not write it."""
+        if self.launch_config.exists() and not self.launch_config.read_bytes().startswith(
+            LAUNCH_HEADER.encode()
+        ):
+            return False
+        write_whole(self.launch_config, f"{LAUNCH_HEADER}\n\n{toml}".encode())
+        return True
+
     def score_files(self) -> dict[int, list[Path]]:
         """The results of `tst eval` by step, oldest first."""
         matches = (
@@ -151,9 +161,12 @@ class RunFolder:
             found.setdefault(int(match[1]), []).append(self.path / "eval" / match[0])
         return found
 
-    def new_score_file(self, step: int) -> Path:
-        """A name that no result has yet."""
-        paths = (self.path / "eval" / f"step-{step}{f'-{n}' * (n > 1)}.json" for n in count(1))
+    def new_score_file(self, step: int, *, edited: bool = False) -> Path:
+        """A name that no result has yet. An edited model is another model, and `score_files` leaves it out."""
+        paths = (
+            self.path / "eval" / f"{'edited-' if edited else ''}step-{step}{f'-{n}' * (n > 1)}.json"
+            for n in count(1)
+        )
         return next(path for path in paths if not path.exists())
 
     def set_scores_aside(self, after_step: int) -> None:
@@ -177,7 +190,7 @@ class RunFolder:
         write_whole(self.path / "wandb_run_id", run.id.encode())
 
     def begin_save(self, checkpoint: Path, description: Description) -> None:
-        """Mark a checkpoint as unfinished, and give it its own description and tokenizer."""
+        """Mark a checkpoint as unfinished, and give it its own description."""
         if checkpoint.exists() and any(
             checkpoint.iterdir()
         ):  # nothing that we would overwrite is ours to lose
@@ -185,7 +198,6 @@ class RunFolder:
         checkpoint.mkdir(parents=True, exist_ok=True)
         (checkpoint / UNFINISHED).touch()
         description.write(checkpoint / OWN_DESCRIPTION)
-        shutil.copytree(self.tokenizer, checkpoint / TOKENIZER)
 
     def end_saves(self) -> None:
         """Take the mark off each checkpoint that has become complete."""

@@ -8,7 +8,13 @@ from enum import Enum
 from typing import Any
 
 from torchtitan_tst.errors import UsageError
-from torchtitan_tst.runs.description import changes_between, flatten
+from torchtitan_tst.runs.description import (
+    INITIAL_LOAD,
+    Description,
+    changes_between,
+    flatten,
+    initial_weights_in,
+)
 
 
 class Effect(Enum):
@@ -30,7 +36,7 @@ _KEYS = {
             mixed_precision_param mixed_precision_reduce""",
         "stem": "placement lr_scale weight_decay",
         "data": "skip_steps",
-        "debug": "seed deterministic deterministic_warn_only moe_force_load_balance",
+        "debug": "deterministic deterministic_warn_only moe_force_load_balance",
         # These change only speed and rounding, but that is what a sweep over them is for.
         "parallelism": """data_parallel_replicate_degree data_parallel_shard_degree fsdp_reshard_after_forward
             tensor_parallel_degree disable_loss_parallel enable_async_tensor_parallel pipeline_parallel_degree
@@ -60,6 +66,7 @@ _KEYS = {
         "training.dataloader": "num_workers",
         "data": "train seed weights superposition_weights dtype text_field",
         "checkpoint": "initial_load_path initial_load_model_only initial_load_in_hf initial_load_in_hf_quantized",
+        "debug": "seed",
         # Refused in any run.
         "optimizer": "early_step_in_backward",
         "fault_tolerance": "enable",
@@ -99,7 +106,7 @@ EFFECTS = {
 OPTIMIZER_KEYS = ("optimizer.", "stem.lr_scale", "stem.weight_decay", "training.max_norm")
 # Refused keys that are compared as they stand. The others go by what they resolve to: the model's arguments, the
 # schedule, or the content of the data.
-_AS_THEY_STAND = ("model.name", "stem.init_scale")
+_AS_THEY_STAND = ("model.name", "stem.init_scale", "debug.seed")
 _READING = ("data.dtype", "training.dataloader.num_workers")
 # Model arguments that follow from applied settings or from the hardware, or that the weights' shapes show.
 _NOT_THE_MODEL = (
@@ -128,24 +135,23 @@ def refuse_changes(where: object, old: Mapping[str, Any], new: Mapping[str, Any]
 
 
 def refuse_plain_changes(
-    where: object, old: Mapping[str, Any], new: Mapping[str, Any], *, restarts_data: bool
+    where: object, earlier: Description, new: Mapping[str, Any], *, restarts_data: bool
 ) -> None:
-    """Check the refused settings that need no resolving. `old` and `new` are flat configs."""
-    keys = _AS_THEY_STAND if restarts_data else _AS_THEY_STAND + _READING
+    """Check the refused settings that need no resolving, when a run resumes with the flat config `new`."""
+    old, keys = earlier.settings, _AS_THEY_STAND if restarts_data else _AS_THEY_STAND + _READING
     refuse_changes(where, old, {key: new[key] for key in keys})
-    was, now = (settings["checkpoint.initial_load_path"] for settings in (old, new))
-    # A moved run has moved initial weights, so only the end of the path counts. It may also be left out.
-    if now and _ending(now) != _ending(was or "") and not (new["model.from_hf"] and old["model.from_hf"]):
-        raise UsageError(
-            f"checkpoint.initial_load_path = {now!r} would be ignored: this run goes on from {where}. Remove the "
-            "setting, or use a new job.dump_folder to start from those weights."
+    was, now = earlier.initial_weights, initial_weights_in(new)
+    if now is None or (new["model.from_hf"] and new["model.from_hf"] == old["model.from_hf"]):
+        return  # they may be left out, and the hub may have a new revision
+    # Where either folder is gone, they have been moved or deleted, which is fine too.
+    if was is None or (was.exists() and now.exists() and not was.samefile(now)):
+        key = (
+            "model.from_hf"
+            if new["model.from_hf"]
+            else INITIAL_LOAD + ("path" if new[INITIAL_LOAD + "path"] else "in_hf")
         )
-    if (
-        new["model.from_hf"]
-        and _ending(new["model.from_hf"])[-1:] != _ending(old["model.from_hf"] or "")[-1:]
-    ):
-        refuse_changes(where, old, {"model.from_hf": new["model.from_hf"]})
-
-
-def _ending(path: str) -> list[str]:
-    return path.rstrip("/").split("/")[-2:] if path else []
+        raise UsageError(
+            f"{key} = {new[key]!r} would be ignored: this run goes on from {where}. Remove the setting, or use a new "
+            "job.dump_folder to start from those weights."
+        )
+    refuse_changes(where, old, {key: value for key, value in new.items() if key.startswith(INITIAL_LOAD)})

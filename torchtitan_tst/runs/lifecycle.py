@@ -10,6 +10,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -23,13 +24,13 @@ from torch import Tensor
 from torchtitan_tst.collectives import on_first_rank
 from torchtitan_tst.data.text.encoder import copy_tokenizer
 from torchtitan_tst.errors import UsageError
-from torchtitan_tst.files import write_whole
 from torchtitan_tst.runs import lock, stop
 from torchtitan_tst.runs.description import Description, Launch, changes_between
-from torchtitan_tst.runs.folder import RunFolder, is_complete
+from torchtitan_tst.runs.folder import TOKENIZER, RunFolder, is_complete
 from torchtitan_tst.runs.origin import Origin
 
-SHARING_SECONDS = 5  # for another machine to see a new file
+SHARING_SECONDS = 3  # for another machine to see a new file
+NFS_SHARING_SECONDS = 90  # NFS remembers for up to a minute that a name was not there
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 logger = logging.getLogger(__name__)
@@ -110,8 +111,16 @@ class Lifecycle:
 
     def begin_save(self, checkpoint: Path) -> None:
         """Call it before anything is written into `checkpoint`."""
-        if self._description:
-            self.folder.begin_save(checkpoint, self._description)
+
+        def prepare() -> None:
+            assert self._description is not None
+            try:
+                self.folder.begin_save(checkpoint, self._description)
+                copy_tokenizer(self.folder.tokenizer, checkpoint / TOKENIZER)
+            except OSError as error:
+                raise self.could_not_write(error) from error
+
+        on_first_rank(prepare)
 
     def end_saves(self, keep: int = 0) -> list[Path]:
         """Note the saves that have ended. Returns the checkpoints, beyond the latest `keep`, to delete."""
@@ -134,7 +143,8 @@ class Lifecycle:
         """Call it after the last save has ended."""
         self.end_saves()
         if self.stopping and first_on_host():
-            self.folder.stop_file.unlink(missing_ok=True)
+            if not self.read_only:  # or the file may be meant for a job that is training there
+                self.folder.stop_file.unlink(missing_ok=True)
             then = "The same command goes on from there." if self.saves else "Nothing was saved."
             logger.info(f"Stopped on request after step {step}. {then}")
         if self._lock:
@@ -169,9 +179,9 @@ class Lifecycle:
             (where / (name := f".shared-{uuid4().hex}")).touch()
             return name
 
-        name, deadline = on_first_rank(leave_a_file), time.monotonic() + SHARING_SECONDS
-        # Listing a folder makes NFS look again, where asking for one name may give a remembered "no".
-        while not (seen := any(where.glob(name + "*"))) and time.monotonic() < deadline:
+        name, on_nfs = on_first_rank(leave_a_file), lock.mount_of(where.resolve())[0].startswith("nfs")
+        deadline = time.monotonic() + (NFS_SHARING_SECONDS if on_nfs else SHARING_SECONDS)
+        while not (seen := _is_there(where.absolute() / name)) and time.monotonic() < deadline:
             time.sleep(0.5)
         blind = torch.tensor(-1 if seen else dist.get_rank(), device=self.device)
         dist.all_reduce(blind, dist.ReduceOp.MAX)
@@ -207,12 +217,20 @@ class Lifecycle:
             )
             folder.record_launch(launch, description)
             copy_tokenizer(record.tokenizer, folder.tokenizer)
-            write_whole(folder.launch_config, record.launch_config.encode())
+            if not folder.write_launch_config(record.launch_config):
+                logger.warning(f"{folder.launch_config} is a file of yours, so it is left as it is.")
         except OSError as error:
             raise self.could_not_write(error) from error
         self._description = description
         for key, (old, new) in launch.changes.items():
             logger.info(f"From step {launch.first_step} on, {key} is {new!r}. It was {old!r}.")
+
+
+def _is_there(path: Path) -> bool:
+    for folder in reversed(path.parents):  # opening a folder makes NFS check what it remembers of it
+        with suppress(OSError), os.scandir(folder):
+            pass
+    return path.exists()
 
 
 def first_on_host() -> bool:

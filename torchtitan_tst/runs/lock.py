@@ -26,30 +26,41 @@ logger = logging.getLogger(__name__)
 def hold(path: Path) -> TextIO:
     """Lock `path` until the returned file is closed. Raises `UsageError` if another job has it."""
     file, start, host = path.open("a+"), time.monotonic(), socket.gethostname()
+    job = f"SLURM job {os.environ['SLURM_JOB_ID']}, " if "SLURM_JOB_ID" in os.environ else ""
     while not _try_lock(file, path.parent):
         file.seek(0)
         holder = file.read().strip() or "another job"
-        if time.monotonic() - start > (SECONDS_HERE if holder.endswith(f" on {host}") else SECONDS_ELSEWHERE):
+        is_our_last_attempt = job and holder.startswith(job)  # which may still be saving
+        patience = (
+            SECONDS_HERE if holder.endswith(f" on {host}") and not is_our_last_attempt else SECONDS_ELSEWHERE
+        )
+        if time.monotonic() - start > patience:
             file.close()
             raise UsageError(
                 f"{path.parent} is in use by {holder}. Wait for it, stop it with `touch {path.parent}/STOP`, or "
                 "choose another job.dump_folder."
             )
         time.sleep(0.5)
-    job = f"SLURM job {os.environ['SLURM_JOB_ID']}, " if "SLURM_JOB_ID" in os.environ else ""
     file.truncate(0)
     print(f"{job}process {os.getpid()} on {host}", file=file, flush=True)
-    if option := local_only_option(path.resolve(), Path("/proc/mounts").read_text()):
+    if option := local_only_option(path.resolve()):
         _warn(path.parent, f"it is mounted with {option}, so a job on another machine would not see the lock")
     return file
 
 
-def local_only_option(path: Path, mounts: str) -> str | None:
+def local_only_option(path: Path, mounts: str | None = None) -> str | None:
     """The option of `path`'s Lustre or NFS mount that keeps locks on one machine, if it has one."""
-    entries = [line.split() for line in mounts.splitlines()]
-    above = [(len(point), options) for _, point, _, options, *_ in entries if path.is_relative_to(point)]
-    match = LOCAL_ONLY.search(max(above, default=(0, ""))[1])
+    match = LOCAL_ONLY.search(mount_of(path, mounts)[1])
     return match[1] if match else None
+
+
+def mount_of(path: Path, mounts: str | None = None) -> tuple[str, str]:
+    """The type and the options of the file system that an absolute path is on. `mounts` is as /proc/mounts."""
+    entries = [line.split() for line in (mounts or Path("/proc/mounts").read_text()).splitlines()]
+    above = [
+        (len(point), kind, options) for _, point, kind, options, *_ in entries if path.is_relative_to(point)
+    ]
+    return max(above, key=lambda entry: entry[0], default=(0, "", ""))[1:]
 
 
 def _try_lock(file: TextIO, folder: Path) -> bool:

@@ -70,14 +70,11 @@ def check_folder(folder: RunFolder, settings: CheckpointSettings, tokenizer: Pat
             f"{folder.path} holds a run with checkpoints, whose record this launch would replace. Use a new "
             "job.dump_folder, or to go on with that run set checkpoint.enable = true and no create_seed_checkpoint."
         )
-    for step, path in folder.step_folders().items():
-        was_complete = (path / OWN_DESCRIPTION).exists() and not (path / UNFINISHED).exists()
-        if (
-            was_complete
-            and not is_complete(path)
-            and step > max(saved, default=-1)
-            and settings.load_step == -1
-        ):
+    for step, path in folder.step_folders().items() if _step_to_load(folder, settings) == -1 else ():
+        if is_complete(path) or (path / UNFINISHED).exists() or step < max(saved, default=-1):
+            continue
+        # Without a description, it may be a killed save of the first release. With no other, that is too great a risk.
+        if (path / OWN_DESCRIPTION).exists() or (earlier and not saved and any(path.glob("*.distcp"))):
             raise UsageError(
                 f"{path} has lost its {METADATA}, as happens when `cp step-N/*` leaves hidden files out. Copy that "
                 "file too, or move the folder away to go on without it."

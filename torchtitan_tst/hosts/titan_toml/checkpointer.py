@@ -12,6 +12,7 @@ import torch.distributed.checkpoint as dcp
 from torchtitan.components import checkpoint as stock
 from torchtitan.components.checkpoint import LR_SCHEDULER, MODEL, AsyncMode, CheckpointManager
 
+from torchtitan_tst.errors import UsageError
 from torchtitan_tst.optim.resume import keeping_settings
 from torchtitan_tst.runs.checkpoint import GuardedSave, SavedState
 from torchtitan_tst.runs.lifecycle import Lifecycle
@@ -41,10 +42,15 @@ class Checkpointer(CheckpointManager):
         self, state_dict: dict[str, Any], checkpoint_id: str, from_hf: bool, from_quantized: bool
     ) -> None:
         """With checksums, and without running the checkpoint's pickles."""
-        if from_hf:
-            return super().dcp_load(state_dict, checkpoint_id, from_hf, from_quantized)
-        SavedState(Path(checkpoint_id)).load(state_dict)
-        self.states[MODEL].load_state_dict(state_dict)
+        if not from_hf:
+            SavedState(Path(checkpoint_id)).load(state_dict)
+            return self.states[MODEL].load_state_dict(state_dict)
+        try:
+            super().dcp_load(state_dict, checkpoint_id, from_hf, from_quantized)
+        except dcp.CheckpointException as error:
+            raise UsageError(
+                f"Cannot load {checkpoint_id}: {next(iter(error.failures.values()))[0]}"
+            ) from error
 
     def save(self, curr_step: int, last_step: bool = False) -> None:
         """A run that is stopping saves at once, and not in the background."""

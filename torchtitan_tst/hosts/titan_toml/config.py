@@ -16,6 +16,7 @@ from typing import Any, Literal, TypeAlias, cast
 
 from torchtitan.config import TORCH_DTYPE_MAP, ConfigManager
 from torchtitan.config import job_config as stock
+from torchtitan.tools.logging import logger
 
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.runs import sections
@@ -23,6 +24,7 @@ from torchtitan_tst.runs.description import as_json_values, flatten
 from torchtitan_tst.runs.folder import RunFolder, refuse_url
 
 HERE = "{this folder}"  # in a config file, the folder that holds the file
+WRITERS = {"metrics.enable_tensorboard": False, "metrics.enable_wandb": False, "job.save_config_file": None}
 DTYPE_KEYS = ("dtype", "mixed_precision_param", "mixed_precision_reduce")
 SCALARS = {
     int: "a whole number without quotes",
@@ -104,10 +106,20 @@ def resolve_implied(config: Config, args: list[str]) -> None:
             change_settings(config, {key: str(Path(file).parent) + value.removeprefix(HERE)})
     training, validation = config.training, config.validation
     if config.data.validation and not validation.enable:
-        in_file = file and "enable" in read_toml(file).get("validation", {})
-        if not in_file and not {"--validation.no-enable", "--validation.no_enable"} & set(args):
+        flags = {arg.partition("=")[0].replace("_", "-") for arg in args}
+        off_in_file = (
+            file and "enable" in read_toml(file).get("validation", {}) and "--data.validation" not in flags
+        )
+        if off_in_file or "--validation.no-enable" in flags:
+            logger.warning("validation.enable is false, so data.validation is not used.")
+        else:
             validation.enable, validation.freq = True, training.steps
             validation.local_batch_size, validation.seq_len = training.local_batch_size, training.seq_len
+    if config.checkpoint.load_only:
+        for key, off in WRITERS.items():
+            if setting(config, key):
+                logger.warning(f"A launch with checkpoint.load_only writes nothing, so {key} is turned off.")
+                change_settings(config, {key: off})
 
 
 def run_folder(config: Config) -> RunFolder:

@@ -17,7 +17,13 @@ from torchtitan_tst.hosts.titan_toml.data.tokenizer import as_encoder
 from torchtitan_tst.hosts.titan_toml.launch_config import launch_config
 from torchtitan_tst.hosts.titan_toml.model.architecture import as_dict
 from torchtitan_tst.hosts.titan_toml.run import Run
-from torchtitan_tst.runs.description import VERSION, Description, as_json_values, changes_between
+from torchtitan_tst.runs.description import (
+    VERSION,
+    Description,
+    as_json_values,
+    changes_between,
+    initial_weights_in,
+)
 from torchtitan_tst.runs.folder import METADATA
 from torchtitan_tst.runs.identity import OPTIMIZER_KEYS
 from torchtitan_tst.runs.lifecycle import LaunchRecord
@@ -31,7 +37,12 @@ def launch_record(run: Run, sizes: Sizes) -> LaunchRecord:
     """What this launch leaves in its dump folder."""
     resolved = description(run, sizes)
     resolved["device"] = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
-    resolved |= {"branched_from": None, "working_folder": os.getcwd()}
+    weights = initial_weights_in(flat_settings(run.config))
+    resolved |= {
+        "branched_from": None,
+        "working_folder": os.getcwd(),
+        "initial_weights": weights and str(weights),
+    }
     if run.origin and not (run.origin.foreign and run.origin.weights_only):
         _add_history(run, run.origin, resolved)
     return LaunchRecord(
@@ -125,5 +136,10 @@ def _add_history(run: Run, origin: Origin, resolved: dict[str, Any]) -> None:
     if not origin.foreign:
         prints, known = resolved["fingerprints"], earlier.values["fingerprints"]
         resolved["branched_from"] = earlier.values["branched_from"]
+        # How the run began stays in its record, whatever this launch's config still says of that.
+        resolved["initial_weights"] = earlier.initial_weights and str(earlier.initial_weights)
+        resolved["model"]["from_hf"] = earlier.settings["model.from_hf"]
+        began = earlier.values["checkpoint"].items()
+        resolved["checkpoint"] |= {key: value for key, value in began if key.startswith("initial_load_")}
         prints["validation"][:0] = [pair for pair in known["validation"] if pair[0] < step]
         prints |= {key: known[key] for key in ["initial_weights"] if key in known}

@@ -34,13 +34,18 @@ def _validate_and_prepare(manager: ConfigManager) -> None:
     if "LOCAL_RANK" not in os.environ:  # someone's script, which only reads the config
         return
     try:
-        if registry.is_plain_torchtitan(config):
+        program = getattr(sys.modules["__main__"].__spec__, "name", None)
+        if registry.is_plain_torchtitan(config) or program != "torchtitan.train":
             return
         stop.listen()
         if not has_steps_left(config):
             sys.exit(0)
     except UsageError as error:
         exit_with(error)
+    logger.info(
+        "After a signal, torchrun kills its ranks within 30 seconds, which may cut a save short. To stop this run "
+        f"safely, make the file {run_folder(config).stop_file}."
+    )
     if config.evaluation.tasks:
         logger.warning(
             "TorchTitan's entry point does not carry out [evaluation]. Launch torchtitan_tst.train in its place, or "

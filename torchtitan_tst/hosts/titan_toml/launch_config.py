@@ -8,11 +8,9 @@ import tomlkit
 from torchtitan_tst.hosts.titan_toml.config import HERE, Config, flat_settings
 from torchtitan_tst.runs.description import from_anywhere
 
-HEADER = "The settings of this run's latest launch. To go on with it: tst train THIS_FILE"
-ACTIONS = (
+LEFT_OUT = (
     "job.config_file",
     "checkpoint.load_step",
-    "checkpoint.exclude_from_loading",
     "model.tokenizer_path",
 )
 # The two entry points have different defaults for these, or take a missing one to mean something.
@@ -30,7 +28,7 @@ PATHS = (
 
 
 def launch_config(config: Config) -> str:
-    """As TOML: the settings that are not defaults, with absolute paths, and without one-time actions."""
+    """As TOML: the settings that are not defaults, with absolute paths, and without a rollback."""
     defaults, settings = flat_settings(type(config)()), flat_settings(config)
     kept = {key: value for key, value in settings.items() if value != defaults.get(key) or key in ALWAYS}
     kept |= {"job.dump_folder": HERE, "model.hf_assets_path": f"{HERE}/tokenizer"}
@@ -38,7 +36,7 @@ def launch_config(config: Config) -> str:
         kept["checkpoint.initial_load_path"] = config.model.hf_assets_path  # TorchTitan's default for it
     sections: dict[str, Any] = {}
     for key, value in kept.items():
-        if key in ACTIONS or value is None:
+        if key in LEFT_OUT or value is None:
             continue
         if key in PATHS:
             value = (
@@ -51,4 +49,4 @@ def launch_config(config: Config) -> str:
         for section in names:
             table = table.setdefault(section, {})
         table[name] = value
-    return f"# {HEADER}\n\n{tomlkit.dumps(sections)}"
+    return tomlkit.dumps(sections)

@@ -13,7 +13,8 @@ from torchtitan.tools.logging import logger
 
 from torchtitan_tst.hosts.titan_toml.run import Run
 from torchtitan_tst.runs.folder import WandbRun
-from torchtitan_tst.runs.metrics_file import MetricsFile
+from torchtitan_tst.runs.identity import OPTIMIZER_KEYS
+from torchtitan_tst.runs.metrics_file import MetricsFile, last_metrics
 
 
 def is_milestone(run: Run, step: int) -> bool:
@@ -30,7 +31,7 @@ def validates(run: Run, step: int) -> bool:
 def keep_wandb_run(run: Run) -> None:
     """Have a restart log to the same wandb run, unless the user names one.
 
-    wandb ignores steps that it has seen, so a rollback starts a new run. The old one would keep its spike.
+    wandb ignores steps that it has seen, so a change of course starts a new run. The old one would keep its spike.
     """
     if not run.config.metrics.enable_wandb or run.config.metrics.save_for_all_ranks:
         return
@@ -41,13 +42,23 @@ def keep_wandb_run(run: Run) -> None:
         for name, value in {"WANDB_PROJECT": earlier.project, "WANDB_TEAM": earlier.entity}.items():
             if value:
                 os.environ.setdefault(name, value)
-        if not (origin and origin.rolls_back):
+        if not _takes_another_course(run):
             os.environ.setdefault("WANDB_RUN_ID", earlier.id)
     run_id = os.environ.setdefault("WANDB_RUN_ID", secrets.token_hex(6))
     entity = os.environ.get("WANDB_TEAM") or os.environ.get("WANDB_ENTITY")
     run.folder.keep_wandb_run(WandbRun(run_id, os.environ.get("WANDB_PROJECT", "torchtitan"), entity))
     if not {"WANDB_RESUME_FROM", "WANDB_FORK_FROM"} & os.environ.keys():
         os.environ.setdefault("WANDB_RESUME", "allow")
+
+
+def _takes_another_course(run: Run) -> bool:
+    """Whether this launch will log other values for steps that have been logged before."""
+    launch = run.folder.launches()[-1]
+    redoes_steps = last_metrics(run.folder.path).get("step", 0) > run.start.step
+    steers = any(
+        key.startswith((*OPTIMIZER_KEYS, "lr_scheduler.", "data.skip_steps")) for key in launch.changes
+    )
+    return launch.rolled_back or (redoes_steps and steers)
 
 
 def writes_metrics(run: Run) -> bool:

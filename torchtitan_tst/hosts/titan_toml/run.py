@@ -59,9 +59,9 @@ class Run:
             settings = flat_settings(config)
             start = continued(origin, start, settings)
             if origin.description and not origin.foreign:
-                restarts_data = "dataloader" in config.checkpoint.exclude_from_loading
+                restarts_data = "dataloader" in origin.not_loaded
                 refuse_plain_changes(
-                    origin.saved.path, origin.description.settings, settings, restarts_data=restarts_data
+                    origin.saved.path, origin.description, settings, restarts_data=restarts_data
                 )
             if "train_state" in config.checkpoint.exclude_from_loading:
                 raise UsageError(

@@ -22,7 +22,7 @@ from torchtitan_tst.errors import UsageError, exit_with
 from torchtitan_tst.hosts.titan_toml import low_precision
 from torchtitan_tst.hosts.titan_toml.accumulation import reduce_once
 from torchtitan_tst.hosts.titan_toml.checks import refuse
-from torchtitan_tst.hosts.titan_toml.config import Config
+from torchtitan_tst.hosts.titan_toml.config import Config, run_folder
 from torchtitan_tst.hosts.titan_toml.data.batches import Batches
 from torchtitan_tst.hosts.titan_toml.data.rows import open_rows, validation_rows
 from torchtitan_tst.hosts.titan_toml.describe import launch_record
@@ -49,7 +49,7 @@ from torchtitan_tst.hosts.titan_toml.run import Run
 from torchtitan_tst.hosts.titan_toml.switch import switch
 from torchtitan_tst.hosts.titan_toml.validate import Validator
 from torchtitan_tst.runs.lifecycle import Lifecycle
-from torchtitan_tst.runs.origin import check_folder
+from torchtitan_tst.runs.origin import check_folder, finished_step
 from torchtitan_tst.runs.weights import check_weights
 from torchtitan_tst.torch_internals import mix_in
 
@@ -119,6 +119,9 @@ class Builder:
 
     def tokenizer(self, job_config: Config) -> Any:
         """Plan and check the run, build its model without weights, and return its tokenizer."""
+        # A user's own training script gets here without the checks of `entry.py`.
+        folder, steps = run_folder(job_config), job_config.training.steps
+        refuse(finished_step(folder, job_config.checkpoint, steps), f"{folder.path} has already finished.")
         self.run = run = Run.plan(job_config, self.stock, dist.get_world_size())
         cpu.check_attention(run.model_args, run.dims)
         low_precision.check(run)

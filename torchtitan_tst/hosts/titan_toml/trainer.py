@@ -20,6 +20,7 @@ from torchtitan_tst.errors import UsageError, exit_with
 from torchtitan_tst.hosts.titan_toml.checkpointer import Checkpointer
 from torchtitan_tst.hosts.titan_toml.data.batches import Batches
 from torchtitan_tst.hosts.titan_toml.fixes.hugging_face import lost_in_stock
+from torchtitan_tst.runs import stop
 from torchtitan_tst.runs.lifecycle import NO_SPACE
 from torchtitan_tst.torch_internals import mix_in
 
@@ -58,6 +59,8 @@ class Trainer(StockTrainer):
         # Under `async_with_pinned_mem`, TorchTitan waits for a save's copy only before the next update.
         self.lifecycle.at_switch.insert(0, checkpointer.maybe_wait_for_staging)
         self.optimizers.register_step_post_hook(lambda *args: self._check_step())
+        if not self.lifecycle.read_only:  # such a launch has nothing to save, so a signal may end it at once
+            stop.listen()
         if not checkpointer.enable:
             logger.warning("checkpoint.enable is false: this run will save nothing, even when it is stopped.")
 

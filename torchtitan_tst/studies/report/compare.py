@@ -141,24 +141,24 @@ def equal_steps(group: Group) -> Estimate | None:
 def equal_cost(group: Group, cost: str) -> Estimate | str:
     """The loss less that of a baseline that spends as much, or why there is no such figure."""
 
-    def gap(run: Outcome, ladder: BaselineCurve) -> Bounded:
-        loss, side = ladder.loss_at(run.end[cost])
+    def gap(run: Outcome, curve: BaselineCurve) -> Bounded:
+        loss, side = curve.loss_at(run.end[cost])
         return Bounded(run.end["loss"] - loss, -side)
 
-    return _against_ladder(group, cost, gap)
+    return _against_baselines(group, cost, gap)
 
 
 def speed_up(group: Group, cost: str) -> Estimate | str:
     """What a baseline spends to reach the same loss, over what the run spent."""
 
-    def factor(run: Outcome, ladder: BaselineCurve) -> Bounded:
-        spent, side = ladder.cost_of(run.end["loss"])
+    def factor(run: Outcome, curve: BaselineCurve) -> Bounded:
+        spent, side = curve.cost_of(run.end["loss"])
         return Bounded(spent / run.end[cost], side)
 
-    return _against_ladder(group, cost, factor)
+    return _against_baselines(group, cost, factor)
 
 
-def _against_ladder(group: Group, cost: str, measure: Measure) -> Estimate | str:
+def _against_baselines(group: Group, cost: str, measure: Measure) -> Estimate | str:
     rungs = [other for other in group.baselines if other.decayed]
     if not group.runs or not group.baselines:
         return ""
@@ -173,8 +173,8 @@ def _against_ladder(group: Group, cost: str, measure: Measure) -> Estimate | str
             whole &= not sample.side or len(own) == len(rungs)  # or other seeds' baselines reach further
     if whole and len(paired) >= min(2, len(group.runs), max(len(rung.runs) for rung in rungs)):
         return Estimate(paired)
-    ladder = BaselineCurve([(rung.final(cost).mean, rung.final("loss").mean) for rung in rungs])
-    return Estimate([measure(run, ladder) for run in group.runs], paired=False)
+    curve = BaselineCurve([(rung.final(cost).mean, rung.final("loss").mean) for rung in rungs])
+    return Estimate([measure(run, curve) for run in group.runs], paired=False)
 
 
 def roi(group: Group) -> Estimate | None:

@@ -59,10 +59,8 @@ class Job:
         return bool(self.origin) and is_complete(Path(self.origin))
 
     def config(self) -> str:
-        """Its TOML file. A run that has begun by itself goes on by itself."""
-        description = self.run_folder.description() if self.run_folder.saved_steps() else None
-        began_alone = description is not None and not description.values["branched_from"]
-        return self.branched if self.has_origin() and not began_alone else self.alone
+        """Its TOML file. Once a run has a checkpoint, it no longer matters where it could branch from."""
+        return self.branched if self.has_origin() and not self.run_folder.saved_steps() else self.alone
 
 
 class Queue:

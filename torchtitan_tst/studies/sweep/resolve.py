@@ -108,7 +108,10 @@ def _check(name: str, settings: Settings, ranks: int, file: Path) -> SweepRun:
             raise UsageError(" ".join(planned.problems))
         config = description(planned.run, planned.sizes)
         if not config["validation"]["enable"]:
-            raise UsageError("Runs are compared by their held-out loss. Set data.validation.")
+            raise UsageError(
+                "Runs are compared by their held-out loss. Set data.validation, and do not set "
+                "validation.enable = false."
+            )
         if is_branch(config):
             raise UsageError(
                 "A sweep's runs start at step 0. To start them from a checkpoint's weights, set "

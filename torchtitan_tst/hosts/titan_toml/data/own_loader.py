@@ -50,10 +50,7 @@ class OwnRows:
                 )
         saved.check(self._settings)
         self._skips.check_resume(step, saved.skips)
-        for value in saved.streams.values():
-            if isinstance(value, bytes) and value.startswith(pickle.PROTO):  # as TorchTitan's loaders keep it
-                pickles.loads(value)  # refuses what the loader, which unpickles anything, must not see
-        self._loader.load_state_dict(saved.streams)
+        self._loader.load_state_dict({key: _harmless(key, value) for key, value in saved.streams.items()})
 
     def __iter__(self) -> Iterator[torch.Tensor | Batch]:
         batches = iter(self._loader)
@@ -83,6 +80,13 @@ class OwnRows:
         """Close the wrapped loader, if it has a `close` method."""
         if close := getattr(self._loader, "close", None):
             close()
+
+
+def _harmless(key: str, value: Any) -> Any:
+    """TorchTitan's loaders keep a pickle for each rank, and would unpickle anything. They get one that we made."""
+    if key.startswith("dp_rank_") and isinstance(value, bytes | bytearray):
+        return pickle.dumps(pickles.loads(bytes(value)))
+    return value
 
 
 def _as_rows(batch: Batch) -> torch.Tensor | Batch:

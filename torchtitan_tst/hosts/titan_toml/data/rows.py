@@ -19,12 +19,14 @@ from torchtitan_tst.data.loading.state import KEY, NEW_STAGE, LoaderState
 from torchtitan_tst.data.loading.validation import ValidationRows
 from torchtitan_tst.data.text.documents import read_documents
 from torchtitan_tst.errors import UsageError
-from torchtitan_tst.hosts.titan_toml.config import Config
+from torchtitan_tst.hosts.titan_toml.config import Config, flat_settings
 from torchtitan_tst.hosts.titan_toml.data.dataset import dataset_source, from_stock, open_dataset
 from torchtitan_tst.hosts.titan_toml.data.own_loader import OwnRows
 from torchtitan_tst.hosts.titan_toml.data.tokenizer import as_encoder
 from torchtitan_tst.hosts.titan_toml.run import Run
 from torchtitan_tst.runs.checkpoint import SavedState
+from torchtitan_tst.runs.description import changes_between
+from torchtitan_tst.runs.origin import Origin
 
 
 class Rows(Protocol):
@@ -151,10 +153,26 @@ def open_rows(run: Run, *, dp_rank: int, dp_world_size: int) -> Rows:
     except UsageError as error:
         if NEW_STAGE not in str(error) or "dataloader" not in run.config.checkpoint.exclude_from_loading:
             raise
-    # The setting has been used once, but the data has changed again.
-    assert run.origin is not None
+        assert run.origin is not None
+        if not _has_other_data(run, run.origin):
+            raise UsageError(
+                f"{str(error).replace(NEW_STAGE, 'Restore it.')} checkpoint.exclude_from_loading has had its effect on "
+                "this data. To read it from its start once more, branch into a new job.dump_folder."
+            ) from error
     run.origin = replace(run.origin, not_loaded=(*run.origin.not_loaded, "dataloader"))
     return start(saved=None)
+
+
+def _has_other_data(run: Run, origin: Origin) -> bool:
+    """Whether a setting that has restarted the data once is now meant for a further stage."""
+    if (
+        not origin.saved.describes_itself or origin.description is None
+    ):  # then nothing says which data it read
+        return True
+    changes = changes_between(origin.description.settings, flat_settings(run.config))
+    return any(
+        key.startswith(("data.train", "training.dataset")) or key.endswith("weights") for key in changes
+    )
 
 
 def check_data(run: Run) -> list[str]:
