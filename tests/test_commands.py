@@ -43,6 +43,7 @@ def check_demo(output, folder):
     assert "def read_file(path):" in output
 
 
+@pytest.mark.slow
 def test_demo(tmp_path):
     check_demo(tst("demo", "--stem", "--steps", "20", "--out", tmp_path), tmp_path)
 

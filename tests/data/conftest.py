@@ -57,5 +57,5 @@ def text_folder(tmp_path_factory, documents) -> Path:
 @pytest.fixture
 def small_chunks(monkeypatch):
     """Puts many chunk ends inside a small corpus."""
-    for module in ("data.stream", "data.validation", "titan.rows_dataset"):
+    for module in ("data.loading.stream", "data.loading.validation", "hosts.titan_toml.data.dataset"):
         monkeypatch.setattr(f"torchtitan_tst.{module}.CHUNK", 2000)

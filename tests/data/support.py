@@ -55,12 +55,14 @@ def job(batch_size=2, seq_len=15, dataset_path=None, **data) -> JobConfig:
     return config
 
 
-def open_rows(config, tokenizer, plan, rank=0, ranks=1, step=0, saved=None, builder=build_text_dataloader):
+def open_rows(
+    config, tokenizer, plan, rank=0, ranks=1, step=0, saved=None, builder=build_text_dataloader, vocab=VOCAB
+):
     return train_rows(
         config,
         tokenizer,
         plan,
-        vocab_size=VOCAB,
+        vocab_size=vocab,
         dp_rank=rank,
         dp_world_size=ranks,
         step=step,

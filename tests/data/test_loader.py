@@ -15,7 +15,6 @@ import torch
 from tests.data.support import checkpoint, job, open_rows, run, same
 from torchtitan_tst.data.loading.plan import ReadPlan
 from torchtitan_tst.errors import UsageError
-from torchtitan_tst.hosts.titan_toml.data.rows import check_data
 
 PLAN = ReadPlan(seq_len=3, rows_per_step=4, steps=20, switch_step=5, span=3)
 
@@ -107,7 +106,7 @@ def test_a_mix_is_exact_in_each_phase_and_repeats_nothing(two, stock_tokenizer):
     assert [(rows[:, 0] < 500).sum().item() for rows in (before, after)] == [16, 15]
     assert len(torch.cat([before.flatten(), after.flatten()]).unique()) == 480
     assert same(batches, run(config, stock_tokenizer, PLAN, 20)[0])
-    assert check_data(config, stock_tokenizer, PLAN, vocab_size=1000) == [
+    assert open_rows(config, stock_tokenizer, PLAN).describe() == [
         "The run reads 480 tokens by step 20: 240 in superposition and 240 after it",
         f"  {two[0]}: 252 tokens, 0.504 epochs of its 500",
         f"  {two[1]}: 228 tokens, 0.4588 epochs of its 497",
@@ -220,7 +219,7 @@ def test_a_version_1_state_opens_and_a_later_one_is_refused(shards, stock_tokeni
 )
 def test_bad_settings_are_refused(two, stock_tokenizer, data, message):
     with pytest.raises(UsageError, match=message):
-        check_data(job(**{"train": two, **data}), stock_tokenizer, PLAN, vocab_size=1000)
+        open_rows(job(**{"train": two, **data}), stock_tokenizer, PLAN)
 
 
 def test_overlapping_sources_are_refused(two, stock_tokenizer, tmp_path):
@@ -232,7 +231,7 @@ def test_overlapping_sources_are_refused(two, stock_tokenizer, tmp_path):
 
 def test_a_tokenizer_larger_than_the_model_is_refused(shards, stock_tokenizer):
     with pytest.raises(UsageError, match=r"1,000 tokens.*only 999"):
-        check_data(job(train=[shards]), stock_tokenizer, PLAN, vocab_size=999)
+        open_rows(job(train=[shards]), stock_tokenizer, PLAN, vocab=999)
 
 
 @pytest.mark.parametrize("bad", [5000, -1])

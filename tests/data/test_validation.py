@@ -5,10 +5,9 @@ import pytest
 import torch
 
 from tests.data.support import VOCAB, job, same, stock_tokens
-from torchtitan_tst.data.loading.plan import ReadPlan
 from torchtitan_tst.data.tokenize import tokenize
 from torchtitan_tst.errors import UsageError
-from torchtitan_tst.hosts.titan_toml.data.rows import check_data, validation_rows
+from torchtitan_tst.hosts.titan_toml.data.rows import validation_rows
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
 
@@ -61,9 +60,8 @@ def test_a_few_rows_are_spread_over_the_shards(stock_tokenizer, tmp_path):
 def test_too_little_or_too_much_is_refused(text_folder, stock_tokenizer, tmp_path, monkeypatch):
     np.save(tmp_path / "tokens.npy", np.arange(99))
     config = job(4, 99, train=[text_folder], validation=[tmp_path])
-    config.validation.enable = True
     with pytest.raises(UsageError, match=r"99 tokens.*validation\.seq_len"):
-        check_data(config, stock_tokenizer, ReadPlan(99, 4, 1), vocab_size=VOCAB)
+        rows_of(config, stock_tokenizer, 1)
     monkeypatch.setattr("torchtitan_tst.data.loading.validation.MAX_TEXT_TOKENS", 1000)
     with pytest.raises(UsageError, match=r"validation\.steps"):
         rows_of(job(validation=[text_folder]), stock_tokenizer, 1)

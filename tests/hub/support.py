@@ -4,6 +4,7 @@ import gzip
 import json
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -11,6 +12,7 @@ from torch.nn.functional import silu
 
 from torchtitan_tst.hub.export import export
 
+HISTC = torch.histc  # The router counts integers with it, which torch does only on a GPU.
 FIXTURES = Path(__file__).with_name("fixtures")
 STEPS = 8
 BASE = {"training.steps": STEPS, "optimizer.lr": 0.01, "validation.freq": STEPS, "model.context_length": 128}
@@ -83,7 +85,8 @@ def training_model(train, kind):
     def logits(ids):
         for layer, table in tables.items():
             model.layers[layer].feed_forward = PaperFeedForward(dense[layer], table, config.stem.mode, ids)
-        return model(ids)
+        with patch("torch.histc", lambda values, **bins: HISTC(values.double(), **bins).long()):
+            return model(ids)
 
     return logits
 

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from torchtitan.models.llama3.model.state_dict_adapter import Llama3StateDictAdapter
 from transformers import AutoModelForCausalLM
 
 from tests.hub.support import (
@@ -28,9 +27,11 @@ from tests.hub.support import (
 from torchtitan_tst.cli import export as command
 from torchtitan_tst.data.text.encoder import load_encoder
 from torchtitan_tst.errors import UsageError
+from torchtitan_tst.hub import saved_model
 from torchtitan_tst.hub.export import export
 from torchtitan_tst.hub.files import write_weights
 from torchtitan_tst.hub.load import load
+from torchtitan_tst.hub.names import as_hugging_face
 from torchtitan_tst.hub.options import Loading
 from torchtitan_tst.stem import formula
 
@@ -58,8 +59,12 @@ def test_logits_match_the_training_model_in_cached_left_padded_generation(train,
         assert_close(logits, reference(tokens[None, pad:-1])[0, -6:])
 
 
+def unpermuted(key, weight, family, args):
+    return as_hugging_face(key, weight, "qwen3", args)
+
+
 def test_the_comparison_sees_a_missing_rope_permutation(train, monkeypatch):
-    monkeypatch.setattr(Llama3StateDictAdapter, "_permute", lambda self, weight, *shape: weight)
+    monkeypatch.setattr(saved_model, "as_hugging_face", unpermuted)
     logits = logits_of(load(run_of(train, "dense").folder).model)
     assert (logits - training_model(train, "dense")(IDS)).abs().max() > 1e-3
 

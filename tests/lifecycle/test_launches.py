@@ -117,6 +117,7 @@ def test_a_second_job_is_refused_and_a_killed_one_leaves_no_lock(train, tmp_path
     assert train(folder=tmp_path).column("step") == [1, 2, 3, 4, 5, 6]
 
 
+@pytest.mark.slow
 def test_a_folder_that_the_machines_do_not_share_is_refused(train, tmp_path):
     nodes = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     agents = []

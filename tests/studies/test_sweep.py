@@ -122,9 +122,9 @@ def test_a_run_is_known_by_its_settings_and_the_contents_of_its_data(plan, train
     for flag in ("--optimizer.beta2=0.9", f"--data.validation={assets / 'train'}", f"--data.train={copy}"):
         assert plan("baseline = false", flag)[0].path != job.path
 
-    (job.checkpoints / "step-6/.metadata").unlink()  # as if killed during the last save
+    (job.run_folder.checkpoints / "step-6/.metadata").unlink()  # as if killed during the last save
     assert not job.is_finished()
-    shutil.rmtree(job.checkpoints)
+    shutil.rmtree(job.run_folder.checkpoints)
     assert job.is_finished()
     (job.path / RUN_FILE).unlink()
     with pytest.raises(UsageError, match="Move it away"):
@@ -148,6 +148,7 @@ def test_a_bad_run_stops_the_sweep_before_anything_is_written(plan, tmp_path, te
     assert not (tmp_path / "runs").exists()
 
 
+@pytest.mark.slow
 def test_the_command_trains_a_run_and_its_baseline_at_once(sweep_file, train, tmp_path):
     out = tmp_path / "a sweep; with $(odd) text"
     subprocess.run([*TST, "sweep", sweep_file("[variants.'../tst']"), "--out", out, "--jobs=2"], check=True)

@@ -81,7 +81,7 @@ QUICK = {
     "qwen-moe": "ep",
     "hash-moe": "fsdp",
     "llama4": "fsdp",
-    "deepseek": "pp ep-tp",
+    "deepseek": "pp",
     "gpt-oss": "fsdp",
     "flex": "fsdp",
 }
@@ -95,7 +95,7 @@ SLOW = {
     "qwen-moe": "fsdp fsdp-compiled ddp tp ep-tp reduce-once-ep",
     "hash-moe": "no-accumulation",
     "llama4": "ep pp tp ep-tp",
-    "deepseek": "fsdp ep tp etp ep-pp",
+    "deepseek": "fsdp ep tp etp ep-pp ep-tp",
     "gpt-oss": "ep tp",
     "flex": "pp",
 }

@@ -79,6 +79,7 @@ def test_the_ranks_save_and_end_with_their_launcher(train, tmp_path, launcher, n
     assert process.returncode == 0 or launcher == "torchrun" or number == signal.SIGKILL
 
 
+@pytest.mark.slow
 def test_two_torchrun_agents_train_as_two_nodes(train, tmp_path):
     nodes = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     args = ["-m", STOCK, *train.args(tmp_path, {"stem.layers": "1/2"})]

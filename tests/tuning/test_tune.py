@@ -64,6 +64,7 @@ def test_tuning_survives_a_lack_of_memory_and_keeps_the_losses(train, tiny_confi
     train(config=tmp_path / "tuned.toml").assert_close_to(real_run)
 
 
+@pytest.mark.slow
 def test_at_the_deadline_the_best_so_far_is_written(tiny_config, tmp_path, monkeypatch, capsys):
     from torchtitan_tst.tuning import trials, tune
 
