@@ -21,6 +21,7 @@ from torchtitan_tst.studies.report.scores import read_scores
 MOUNTS = """/dev/sda / ext4 rw 0 0
 10.0.0.1@tcp:/fs /lustre lustre rw,localflock,lazystatfs 0 0
 10.0.0.1@tcp:/fs /lustre/good lustre rw,flock 0 0
+systemd-1 /home autofs rw 0 0
 server:/home /home nfs rw,vers=3,nolock,local_lock=all 0 0
 server:/data /data nfs4 rw,local_lock=none 0 0
 """
@@ -66,16 +67,19 @@ def test_a_restart_keeps_the_earlier_lines_and_moves_the_later(tmp_path_factory,
     ) == lines[step:]
 
 
-def test_memory_does_not_grow_with_the_lines(stored):
+@pytest.mark.parametrize("all_validated", [False, True])
+def test_memory_does_not_grow_with_the_lines(stored, monkeypatch, all_validated):
+    monkeypatch.setattr("torchtitan_tst.studies.report.outcome.MAX_POINTS", 100)
     line = last_metrics(stored / "run")
     validated = json.dumps(line) + "\n"
-    del line["val_loss"]
+    if not all_validated:
+        del line["val_loss"]
     with (stored / "run/metrics.jsonl").open("w") as file:
-        file.writelines(json.dumps({**line, "step": 0}) + "\n" for _ in range(20_000))
+        file.writelines(json.dumps({**line, "step": 1}) + "\n" for _ in range(20_000))
         file.write(validated)
     tracemalloc.start()
     MetricsFile(stored / "run", 6)
-    assert read_outcome(stored / "run").last_step == 6
+    assert read_outcome(stored / "run").finished
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1e6

@@ -283,9 +283,10 @@ def test_a_folders_pickles_are_never_run(stored):
     for read in (lambda: plan("run.toml"), lambda: trapped["value"], lambda: trapped.load({"value": None})):
         with pytest.raises(UsageError, match="mkdir, which is not plain data"):
             read()
-    for kind, protocol in ((bytes, 0), (bytearray, 4)):  # as TorchTitan's own loader would get them
+    for kind, protocol, stock in ((bytes, 0, True), (bytearray, 4, True), (bytes, 4, False)):
         with pytest.raises(UsageError, match="not plain data"):
-            own_loader._harmless("dp_rank_0", kind(pickle.dumps(Trap(), protocol)))
+            own_loader._harmless(kind(pickle.dumps(Trap(), protocol)), stock)
+    assert own_loader._harmless(b'{"at": 3}', stock=False) == b'{"at": 3}'
     assert not Path("sprung").exists()
 
 
@@ -304,3 +305,24 @@ def test_a_loaders_own_class_can_be_allowed():
         1,
         2,
     ]
+
+
+@pytest.mark.parametrize("key", ["debug.seed", "stem.init_scale"])
+def test_a_branch_refuses_what_its_weights_never_had(stored, key):
+    branch = {
+        "job.dump_folder": "new",
+        "checkpoint.initial_load_path": "run/checkpoint/step-4",
+        "checkpoint.initial_load_model_only": False,
+    }
+    assert plan("run.toml", branch).run.start.step == 4
+    with pytest.raises(UsageError, match=key):
+        plan("run.toml", {**branch, key: 77})
+
+
+def test_a_rollback_sets_an_edited_models_scores_aside_too(tmp_path):
+    folder = RunFolder(tmp_path)
+    (tmp_path / "eval").mkdir()
+    for step in (2, 4):
+        folder.new_score_file(step, edited=True).write_text("{}")
+    folder.set_scores_aside(2)
+    assert list(folder.score_files(edited=True)) == [2] and not folder.score_files()

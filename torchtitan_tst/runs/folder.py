@@ -151,18 +151,17 @@ class RunFolder:
         write_whole(self.launch_config, f"{LAUNCH_HEADER}\n\n{toml}".encode())
         return True
 
-    def score_files(self) -> dict[int, list[Path]]:
-        """The results of `tst eval` by step, oldest first."""
-        matches = (
-            re.fullmatch(r"step-(\d+)(?:-(\d+))?\.json", p.name) for p in (self.path / "eval").glob("*.json")
-        )
+    def score_files(self, *, edited: bool = False) -> dict[int, list[Path]]:
+        """The results of `tst eval` by step, oldest first. Those made with edits are another model's, kept apart."""
+        name = "edited-" * edited + r"step-(\d+)(?:-(\d+))?\.json"
+        matches = (re.fullmatch(name, p.name) for p in (self.path / "eval").glob("*.json"))
         found: dict[int, list[Path]] = {}
         for match in sorted(filter(None, matches), key=lambda match: int(match[2] or 1)):
             found.setdefault(int(match[1]), []).append(self.path / "eval" / match[0])
         return found
 
     def new_score_file(self, step: int, *, edited: bool = False) -> Path:
-        """A name that no result has yet. An edited model is another model, and `score_files` leaves it out."""
+        """A name that no result has yet."""
         paths = (
             self.path / "eval" / f"{'edited-' if edited else ''}step-{step}{f'-{n}' * (n > 1)}.json"
             for n in count(1)
@@ -171,7 +170,8 @@ class RunFolder:
 
     def set_scores_aside(self, after_step: int) -> None:
         """Those steps are about to be trained again, so their scores are another model's."""
-        stale = [path for step, paths in self.score_files().items() if step > after_step for path in paths]
+        scores = [*self.score_files().items(), *self.score_files(edited=True).items()]
+        stale = [path for step, paths in scores if step > after_step for path in paths]
         set_aside(stale, self.path / "eval" / "superseded", f"after-{after_step}")
 
     def wandb_run(self) -> WandbRun | None:

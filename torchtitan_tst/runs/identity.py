@@ -137,10 +137,14 @@ def refuse_changes(where: object, old: Mapping[str, Any], new: Mapping[str, Any]
 def refuse_plain_changes(
     where: object, earlier: Description, new: Mapping[str, Any], *, restarts_data: bool
 ) -> None:
-    """Check the refused settings that need no resolving, when a run resumes with the flat config `new`."""
-    old, keys = earlier.settings, _AS_THEY_STAND if restarts_data else _AS_THEY_STAND + _READING
-    refuse_changes(where, old, {key: new[key] for key in keys})
-    was, now = earlier.initial_weights, initial_weights_in(new)
+    """Check the refused settings that need no resolving, when a run resumes or branches with the flat config `new`."""
+    keys = _AS_THEY_STAND if restarts_data else _AS_THEY_STAND + _READING
+    refuse_changes(where, earlier.settings, {key: new[key] for key in keys})
+
+
+def refuse_other_initial_weights(where: object, earlier: Description, new: Mapping[str, Any]) -> None:
+    """A run that resumes from its own checkpoint would ignore them."""
+    old, was, now = earlier.settings, earlier.initial_weights, initial_weights_in(new)
     if now is None or (new["model.from_hf"] and new["model.from_hf"] == old["model.from_hf"]):
         return  # they may be left out, and the hub may have a new revision
     # Where either folder is gone, they have been moved or deleted, which is fine too.
@@ -154,4 +158,5 @@ def refuse_plain_changes(
             f"{key} = {new[key]!r} would be ignored: this run goes on from {where}. Remove the setting, or use a new "
             "job.dump_folder to start from those weights."
         )
-    refuse_changes(where, old, {key: value for key, value in new.items() if key.startswith(INITIAL_LOAD)})
+    how = [key for key in new if key.startswith(INITIAL_LOAD) and key != INITIAL_LOAD + "path"]
+    refuse_changes(where, old, {key: new[key] for key in how})

@@ -60,7 +60,8 @@ def mount_of(path: Path, mounts: str | None = None) -> tuple[str, str]:
     above = [
         (len(point), kind, options) for _, point, kind, options, *_ in entries if path.is_relative_to(point)
     ]
-    return max(above, key=lambda entry: entry[0], default=(0, "", ""))[1:]
+    # Of two at one point, such as an automounter and its NFS, the later hides the earlier.
+    return max(reversed(above), key=lambda entry: entry[0], default=(0, "", ""))[1:]
 
 
 def _try_lock(file: TextIO, folder: Path) -> bool:

@@ -34,8 +34,14 @@ def _validate_and_prepare(manager: ConfigManager) -> None:
     if "LOCAL_RANK" not in os.environ:  # someone's script, which only reads the config
         return
     try:
-        program = getattr(sys.modules["__main__"].__spec__, "name", None)
-        if registry.is_plain_torchtitan(config) or program != "torchtitan.train":
+        if registry.is_plain_torchtitan(config):
+            return
+        if config.evaluation.tasks:
+            logger.warning(
+                "TorchTitan's entry point does not carry out [evaluation]. Launch torchtitan_tst.train in its place, "
+                f"or run `tst eval {config.job.dump_folder}` afterwards."
+            )
+        if getattr(sys.modules["__main__"].__spec__, "name", None) != "torchtitan.train":
             return
         stop.listen()
         if not has_steps_left(config):
@@ -46,11 +52,6 @@ def _validate_and_prepare(manager: ConfigManager) -> None:
         "After a signal, torchrun kills its ranks within 30 seconds, which may cut a save short. To stop this run "
         f"safely, make the file {run_folder(config).stop_file}."
     )
-    if config.evaluation.tasks:
-        logger.warning(
-            "TorchTitan's entry point does not carry out [evaluation]. Launch torchtitan_tst.train in its place, or "
-            f"run `tst eval {config.job.dump_folder}` afterwards."
-        )
 
 
 def has_steps_left(config: Config) -> bool:

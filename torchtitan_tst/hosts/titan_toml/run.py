@@ -19,7 +19,7 @@ from torchtitan_tst.hosts.titan_toml.config import Config, flat_settings, run_fo
 from torchtitan_tst.hosts.titan_toml.model.flavors import model_args_for
 from torchtitan_tst.runs.checkpoint import SavedState
 from torchtitan_tst.runs.folder import RunFolder
-from torchtitan_tst.runs.identity import refuse_plain_changes
+from torchtitan_tst.runs.identity import refuse_other_initial_weights, refuse_plain_changes
 from torchtitan_tst.runs.origin import Origin, find_origin
 from torchtitan_tst.runs.record import Record, continued, unseen_settings
 from torchtitan_tst.superposition.schedule import Schedule
@@ -58,11 +58,13 @@ class Run:
         if origin and not origin.weights_only:
             settings = flat_settings(config)
             start = continued(origin, start, settings)
-            if origin.description and not origin.foreign:
+            if origin.description:
                 restarts_data = "dataloader" in origin.not_loaded
                 refuse_plain_changes(
                     origin.saved.path, origin.description, settings, restarts_data=restarts_data
                 )
+                if not origin.foreign:
+                    refuse_other_initial_weights(origin.saved.path, origin.description, settings)
             if "train_state" in config.checkpoint.exclude_from_loading:
                 raise UsageError(
                     "checkpoint.exclude_from_loading cannot hold train_state, since the step decides the phase. "

@@ -21,7 +21,7 @@ from torchtitan_tst.collectives import barrier
 from torchtitan_tst.errors import UsageError, exit_with
 from torchtitan_tst.hosts.titan_toml import low_precision
 from torchtitan_tst.hosts.titan_toml.accumulation import reduce_once
-from torchtitan_tst.hosts.titan_toml.checks import refuse
+from torchtitan_tst.hosts.titan_toml.checks import check_no_stop_file, refuse
 from torchtitan_tst.hosts.titan_toml.config import Config, run_folder
 from torchtitan_tst.hosts.titan_toml.data.batches import Batches
 from torchtitan_tst.hosts.titan_toml.data.rows import open_rows, validation_rows
@@ -122,6 +122,7 @@ class Builder:
         # A user's own training script gets here without the checks of `entry.py`.
         folder, steps = run_folder(job_config), job_config.training.steps
         refuse(finished_step(folder, job_config.checkpoint, steps), f"{folder.path} has already finished.")
+        check_no_stop_file(folder)
         self.run = run = Run.plan(job_config, self.stock, dist.get_world_size())
         cpu.check_attention(run.model_args, run.dims)
         low_precision.check(run)

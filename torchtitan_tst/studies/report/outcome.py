@@ -9,10 +9,11 @@ from torchtitan_tst.errors import UsageError
 from torchtitan_tst.runs.description import Description
 from torchtitan_tst.runs.folder import DESCRIPTION, METRICS
 from torchtitan_tst.runs.metrics_file import last_metrics, read_metrics
-from torchtitan_tst.studies.recipe import SEEDS, STEPS, Recipe, recipe_of
+from torchtitan_tst.studies.recipe import SEEDS, STEPS, SWITCH, Recipe, recipe_of
 from torchtitan_tst.studies.report.scores import read_scores
 
 USED = ("step", "tokens", "positions", "seconds", "lr", "val_loss")
+MAX_POINTS = 4096  # of a curve, which is more than a plot can show
 DECAYED = 0.1  # of the peak learning rate, where cosine schedules commonly end
 
 
@@ -114,9 +115,7 @@ def read_outcome(folder: Path) -> Outcome:
 def _history(folder: Path, config: dict[str, Any], below: tuple[Path, ...]) -> list[dict[str, Any]]:
     """A run's validated lines and its last, after its parent's if it is a branch. Each names its validation `rows`."""
     changes = config["fingerprints"]["validation"]
-    kept = [
-        {key: line[key] for key in USED if key in line} for line in read_metrics(folder) if "val_loss" in line
-    ]
+    kept = _validated(folder, recipe_of(config)[SWITCH])
     if (last := last_metrics(folder)) and "val_loss" not in last:
         kept.append(last)
     lines = [
@@ -130,6 +129,20 @@ def _history(folder: Path, config: dict[str, Any], below: tuple[Path, ...]) -> l
                 earlier = _history(parent, read_config(parent), (folder, *below))
                 return [line for line in earlier if line["step"] <= branch["step"] and lines] + lines
     return lines
+
+
+def _validated(folder: Path, switch_step: int | None) -> list[dict[str, Any]]:
+    """The lines with a held-out loss. Past `MAX_POINTS`, every second, fourth, ..., with the switch and the last."""
+    kept: dict[int, dict[str, Any]] = {}
+    stride, last = 1, {}
+    for number, line in enumerate(line for line in read_metrics(folder) if "val_loss" in line):
+        last = {number: {key: line[key] for key in USED if key in line}}
+        if number % stride == 0 or line["step"] == switch_step:
+            kept |= last
+        if len(kept) > MAX_POINTS:
+            stride *= 2
+            kept = {n: point for n, point in kept.items() if n % stride == 0 or point["step"] == switch_step}
+    return list((kept | last).values())
 
 
 def _decayed(config: dict[str, Any], lines: list[dict[str, Any]]) -> bool:

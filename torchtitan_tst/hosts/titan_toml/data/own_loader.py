@@ -6,7 +6,7 @@ from itertools import count, islice
 from typing import Any
 
 import torch
-from torchtitan.components.dataloader import BaseDataLoader
+from torchtitan.components.dataloader import BaseDataLoader, ParallelAwareDataloader
 
 from torchtitan_tst import pickles
 from torchtitan_tst.data.loading.plan import ReadPlan
@@ -50,7 +50,8 @@ class OwnRows:
                 )
         saved.check(self._settings)
         self._skips.check_resume(step, saved.skips)
-        self._loader.load_state_dict({key: _harmless(key, value) for key, value in saved.streams.items()})
+        stock = isinstance(self._loader, ParallelAwareDataloader)
+        self._loader.load_state_dict({key: _harmless(value, stock) for key, value in saved.streams.items()})
 
     def __iter__(self) -> Iterator[torch.Tensor | Batch]:
         batches = iter(self._loader)
@@ -82,9 +83,9 @@ class OwnRows:
             close()
 
 
-def _harmless(key: str, value: Any) -> Any:
-    """TorchTitan's loaders keep a pickle for each rank, and would unpickle anything. They get one that we made."""
-    if key.startswith("dp_rank_") and isinstance(value, bytes | bytearray):
+def _harmless(value: Any, stock: bool) -> Any:
+    """A loader gets only pickles that we made. A `stock` one unpickles any bytes, even without a pickle's header."""
+    if isinstance(value, bytes | bytearray) and (stock or value.startswith(pickle.PROTO)):
         return pickle.dumps(pickles.loads(bytes(value)))
     return value
 

@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Any, Protocol
 
 from torchtitan.components.dataloader import BaseDataLoader
@@ -25,7 +26,7 @@ from torchtitan_tst.hosts.titan_toml.data.own_loader import OwnRows
 from torchtitan_tst.hosts.titan_toml.data.tokenizer import as_encoder
 from torchtitan_tst.hosts.titan_toml.run import Run
 from torchtitan_tst.runs.checkpoint import SavedState
-from torchtitan_tst.runs.description import changes_between
+from torchtitan_tst.runs.description import changes_between, from_anywhere
 from torchtitan_tst.runs.origin import Origin
 
 
@@ -165,11 +166,13 @@ def open_rows(run: Run, *, dp_rank: int, dp_world_size: int) -> Rows:
 
 def _has_other_data(run: Run, origin: Origin) -> bool:
     """Whether a setting that has restarted the data once is now meant for a further stage."""
-    if (
-        not origin.saved.describes_itself or origin.description is None
-    ):  # then nothing says which data it read
-        return True
-    changes = changes_between(origin.description.settings, flat_settings(run.config))
+    if not origin.saved.describes_itself or origin.description is None:
+        return True  # nothing says which data it read
+    train = [from_anywhere(entry, Path()) for entry in run.config.data.train]
+    changes = changes_between(
+        {**origin.description.settings, "data.train": origin.description.data("train")},
+        {**flat_settings(run.config), "data.train": train},
+    )
     return any(
         key.startswith(("data.train", "training.dataset")) or key.endswith("weights") for key in changes
     )
