@@ -23,6 +23,7 @@ def check_all(device, dtype, width):
     kernel_checks.check_table_update(width, (0.9, 0.95), 1e-8, device)
 
 
+@pytest.mark.slow
 def test_the_checks_hold_in_the_interpreter():
     assert passes_in_the_interpreter(f"{__file__}::TestOnKernels")
 

@@ -73,7 +73,7 @@ LAYOUTS = {
 }
 QUICK = {
     "llama": "no-accumulation fsdp fsdp-resharding ddp tp-fsdp cp pp",
-    "tied-qwen": "fsdp tp reduce-once-whole",
+    "tied-qwen": "fsdp reduce-once-whole",
     "stem": "op-checkpointing fsdp fsdp-compiled ddp hsdp tp-fsdp cp host",
     "stem-next-token": "fsdp host-hsdp",
     "stem-gate": "fsdp",
@@ -83,11 +83,10 @@ QUICK = {
     "llama4": "fsdp",
     "deepseek": "pp",
     "gpt-oss": "fsdp",
-    "flex": "fsdp",
 }
 SLOW = {
     "llama": "op-checkpointing fsdp-compiled hsdp tp cp-fsdp pp-interleaved pp-fsdp pp-tp inductor-tp",
-    "tied-qwen": "fsdp-resharding fsdp-compiled ddp hsdp tp-fsdp cp",
+    "tied-qwen": "fsdp-resharding fsdp-compiled ddp hsdp tp tp-fsdp cp",
     "stem": "no-accumulation fsdp4 tp cp-fsdp host-hsdp reduce-once reduce-once-hsdp reduce-once-tp inductor",
     "stem-next-token": "hsdp host",
     "stem-gate": "tp",
@@ -97,7 +96,7 @@ SLOW = {
     "llama4": "ep pp tp ep-tp",
     "deepseek": "fsdp ep tp etp ep-pp ep-tp",
     "gpt-oss": "ep tp",
-    "flex": "pp",
+    "flex": "fsdp pp",
 }
 CASES = [
     pytest.param(model, layout, marks=marks)

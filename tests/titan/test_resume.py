@@ -61,6 +61,7 @@ def test_torchtitans_entry_point_gives_the_same_run(train, tmp_path):
     assert train(settings, nproc=2, entry=STOCK, folder=killed_after(ours, 2, tmp_path)).curves == ours.curves
 
 
+@pytest.mark.slow
 def test_tables_and_their_moments_move_whole_between_layouts(train, tmp_path):
     unbroken = previous = train.once(STEM)
     hops = [
