@@ -106,18 +106,24 @@ def test_a_runs_results_are_kept_beside_earlier_ones(stem_run, evals, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_run_is_scored_when_it_ends_and_logged_to_its_wandb_run(train, evals):
+def test_a_run_is_scored_when_it_ends_and_logged_to_its_wandb_run(train, evals, monkeypatch):
     settings = {"evaluation.tasks": "piqa", "evaluation.data_dir": evals, "metrics.enable_wandb": True}
     run = train(
         {**BASE, **settings, "stem.layers": "1", "stem.placement": "host"},
         nproc=1,
-        env={"WANDB_MODE": "offline"},
+        env={"WANDB_MODE": "offline", "WANDB_PROJECT": "where-it-trained"},
     )
     saved = json.loads((run.folder / f"eval/step-{STEPS}.json").read_text())
     assert saved["n-samples"]["piqa"]["effective"] == 24 and len(os.listdir(run.folder / "eval")) == 1
     run_id = (run.folder / "wandb_run_id").read_text().strip()
     (log,) = run.folder.glob(f"wandb/offline-run-*/run-{run_id}.wandb")
     assert b"eval/piqa/acc_norm" in log.read_bytes()
+
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_PROJECT", "elsewhere")
+    evaluate(run.folder, ["piqa"], data_dir=evals, limit=2, wandb=True)
+    (later,) = set(run.folder.glob(f"wandb/offline-run-*/run-{run_id}.wandb")) - {log}
+    assert b"where-it-trained" in later.read_bytes() and b"elsewhere" not in later.read_bytes()
 
 
 @pytest.mark.slow

@@ -205,7 +205,6 @@ def _log_to_wandb(run_dir: Path, step: int | None, results: dict[str, Any]) -> N
     if known.project is None:  # a folder of the first release: as TorchTitan would name it today
         where = {"entity": os.getenv("WANDB_TEAM"), "project": os.getenv("WANDB_PROJECT", "torchtitan")}
     with wandb.init(id=known.id, resume="allow", dir=run_dir, **where) as run:
-        run.define_metric(
-            "eval/*", step_metric="eval/step"
-        )  # wandb's own step cannot go back to a checkpoint's
+        # wandb's own step cannot go back to a checkpoint's.
+        run.define_metric("eval/*", step_metric="eval/step")
         run.log({"eval/step": step, **{f"eval/{s.task}/{s.metric}": s.value for s in scores(results)}})
