@@ -2,7 +2,6 @@ import graphlib
 import subprocess
 import sys
 
-import grimp
 import pytest
 
 from tests.runs import ROOT, Result
@@ -72,6 +71,8 @@ def test_demo_when_installed_outside_the_checkout(tmp_path, source):
 
 
 def test_no_two_files_import_each_other_even_indirectly():
+    import grimp  # It comes with the linters, which a machine that runs only the GPU tests lacks.
+
     graph = grimp.build_graph("torchtitan_tst", cache_dir=None)
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
     assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(imports)  # a cycle raises
