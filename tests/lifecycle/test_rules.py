@@ -175,6 +175,10 @@ def test_leaving_the_loader_out_happens_once_for_each_change_of_data(stored):
     assert plan("run.toml", flag).run.origin.not_loaded == ()
     with pytest.raises(UsageError, match=r"data\.seed has changed.*has had its effect"):
         plan("run.toml", {**flag, "data.seed": 1})
+    saved_by_that_launch["working_folder"] = "/moved/away"
+    Path("run/checkpoint/step-4/description.json").write_text(json.dumps(saved_by_that_launch))
+    with pytest.raises(UsageError, match="has had its effect"):
+        plan("run.toml", {**flag, "data.seed": 1})
     assert plan("run.toml", {**flag, "data.train": "tokens-val"}).run.origin.not_loaded == ("dataloader",)
 
 
@@ -285,8 +289,9 @@ def test_a_folders_pickles_are_never_run(stored):
             read()
     for kind, protocol, stock in ((bytes, 0, True), (bytearray, 4, True), (bytes, 4, False)):
         with pytest.raises(UsageError, match="not plain data"):
-            own_loader._harmless(kind(pickle.dumps(Trap(), protocol)), stock)
-    assert own_loader._harmless(b'{"at": 3}', stock=False) == b'{"at": 3}'
+            own_loader._harmless("dp_rank_0", kind(pickle.dumps(Trap(), protocol)), stock)
+    for key, value, stock in (("dp_rank_0", b'{"at": 3}', False), ("rng", b"\x80\x91raw", True)):
+        assert own_loader._harmless(key, value, stock) == value
     assert not Path("sprung").exists()
 
 

@@ -139,7 +139,8 @@ def refuse_plain_changes(
 ) -> None:
     """Check the refused settings that need no resolving, when a run resumes or branches with the flat config `new`."""
     keys = _AS_THEY_STAND if restarts_data else _AS_THEY_STAND + _READING
-    refuse_changes(where, earlier.settings, {key: new[key] for key in keys})
+    unused = () if earlier.values["tables"] else ("stem.init_scale",)
+    refuse_changes(where, earlier.settings, {key: new[key] for key in keys if key not in unused})
 
 
 def refuse_other_initial_weights(where: object, earlier: Description, new: Mapping[str, Any]) -> None:

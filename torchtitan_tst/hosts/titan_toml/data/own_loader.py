@@ -14,6 +14,7 @@ from torchtitan_tst.data.loading.skips import Skips
 from torchtitan_tst.data.loading.state import KEY, NEW_STAGE, LoaderState
 from torchtitan_tst.errors import UsageError
 
+PICKLE_HEADERS = tuple(pickle.PROTO + bytes([protocol]) for protocol in range(pickle.HIGHEST_PROTOCOL + 1))
 Batch = tuple[dict[str, torch.Tensor], torch.Tensor]
 
 
@@ -51,7 +52,9 @@ class OwnRows:
         saved.check(self._settings)
         self._skips.check_resume(step, saved.skips)
         stock = isinstance(self._loader, ParallelAwareDataloader)
-        self._loader.load_state_dict({key: _harmless(value, stock) for key, value in saved.streams.items()})
+        self._loader.load_state_dict(
+            {key: _harmless(key, value, stock) for key, value in saved.streams.items()}
+        )
 
     def __iter__(self) -> Iterator[torch.Tensor | Batch]:
         batches = iter(self._loader)
@@ -83,9 +86,10 @@ class OwnRows:
             close()
 
 
-def _harmless(value: Any, stock: bool) -> Any:
-    """A loader gets only pickles that we made. A `stock` one unpickles any bytes, even without a pickle's header."""
-    if isinstance(value, bytes | bytearray) and (stock or value.startswith(pickle.PROTO)):
+def _harmless(key: str, value: Any, stock: bool) -> Any:
+    """A loader gets only pickles that we made. A `stock` one unpickles a rank's entry, whatever it begins with."""
+    unpickled = stock and key.startswith("dp_rank_")
+    if isinstance(value, bytes | bytearray) and (unpickled or value.startswith(PICKLE_HEADERS)):
         return pickle.dumps(pickles.loads(bytes(value)))
     return value
 

@@ -168,11 +168,9 @@ def _has_other_data(run: Run, origin: Origin) -> bool:
     """Whether a setting that has restarted the data once is now meant for a further stage."""
     if not origin.saved.describes_itself or origin.description is None:
         return True  # nothing says which data it read
-    train = [from_anywhere(entry, Path()) for entry in run.config.data.train]
-    changes = changes_between(
-        {**origin.description.settings, "data.train": origin.description.data("train")},
-        {**flat_settings(run.config), "data.train": train},
-    )
+    changes = changes_between(origin.description.settings, flat_settings(run.config))
+    if origin.description.data("train") == [from_anywhere(entry, Path()) for entry in run.config.data.train]:
+        changes.pop("data.train", None)  # the same files, spelled another way
     return any(
         key.startswith(("data.train", "training.dataset")) or key.endswith("weights") for key in changes
     )
