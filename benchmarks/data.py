@@ -23,8 +23,8 @@ from typing import Any, Literal
 import tyro
 
 from torchtitan_tst.data.text.documents import batched, read_documents
-from torchtitan_tst.data.text.encoder import load_encoder, resolve_tokenizer
 from torchtitan_tst.data.text.files import find_text
+from torchtitan_tst.data.text.tokenizer_folder import load_encoder, resolve_tokenizer
 from torchtitan_tst.data.tokenize import tokenize
 
 LENGTH, BAG, BATCH = 4096, 6, 8

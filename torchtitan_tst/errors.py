@@ -17,6 +17,14 @@ class UsageError(ValueError):
     """A bad setting or input. The message names the cause and the fix."""
 
 
+def refuse_newer_format(what: object, version: int, newest: int) -> None:
+    """Refuse something stored, such as a file, whose format version is above the newest that this release reads."""
+    if version > newest:
+        raise UsageError(
+            f"{what} has format version {version}, from a newer torchtitan-tst. Upgrade torchtitan-tst to open it."
+        )
+
+
 def exit_with(error: UsageError) -> NoReturn:
     """End a rank, with one message for each host."""
     if path := os.environ.get(ERROR_FILE):

@@ -12,8 +12,8 @@ from torchtitan_tst.data.loading.plan import ReadPlan
 from torchtitan_tst.data.shards.formats import open_shard
 from torchtitan_tst.data.shards.megatron import ShardWriter
 from torchtitan_tst.data.shards.shard_set import ShardSet
-from torchtitan_tst.data.text.encoder import load_encoder
 from torchtitan_tst.data.text.files import find_shards
+from torchtitan_tst.data.text.tokenizer_folder import load_encoder
 from torchtitan_tst.errors import UsageError
 
 DOCUMENTS = [[5, 6, 7, 1], [300, 1], [999, 0, 42, 43, 44, 1]]

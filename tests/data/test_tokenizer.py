@@ -11,8 +11,8 @@ from torchtitan.components.tokenizer import HuggingFaceTokenizer
 from tests.data.support import make_documents
 from torchtitan_tst.data.text import encoder as module
 from torchtitan_tst.data.text.documents import read_documents
-from torchtitan_tst.data.text.encoder import load_encoder, resolve_tokenizer
 from torchtitan_tst.data.text.files import find_text
+from torchtitan_tst.data.text.tokenizer_folder import load_encoder, resolve_tokenizer
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.hosts.titan_toml.data.tokenizer import as_encoder
 

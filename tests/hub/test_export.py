@@ -25,7 +25,7 @@ from tests.hub.support import (
     training_model,
 )
 from torchtitan_tst.cli import export as command
-from torchtitan_tst.data.text.encoder import load_encoder
+from torchtitan_tst.data.text.tokenizer_folder import load_encoder
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.hub import saved_model
 from torchtitan_tst.hub.export import export

@@ -22,13 +22,13 @@ from torchtitan_tst.data.shards.manifest import (
     read_manifest,
 )
 from torchtitan_tst.data.text.documents import TextFile
-from torchtitan_tst.data.text.encoder import (
+from torchtitan_tst.data.text.files import find_text, refuse_repeats
+from torchtitan_tst.data.text.tokenizer_folder import (
     copy_tokenizer,
     foreign_tokenizer,
     load_encoder,
     resolve_tokenizer,
 )
-from torchtitan_tst.data.text.files import find_text, refuse_repeats
 from torchtitan_tst.data.workers import run_in_processes
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.files import write_json

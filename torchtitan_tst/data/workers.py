@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from torchtitan_tst.data.parts import Job, Part
-from torchtitan_tst.data.text.encoder import load_encoder
+from torchtitan_tst.data.text.tokenizer_folder import load_encoder
 from torchtitan_tst.errors import UsageError
 
 CORES_PER_PROCESS = 8

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, processors
 from torch import Tensor
 
-from torchtitan_tst.data.text.encoder import load_encoder
+from torchtitan_tst.data.text.tokenizer_folder import load_encoder
 from torchtitan_tst.files import write_json
 from torchtitan_tst.hub import remote
 from torchtitan_tst.stem import formula

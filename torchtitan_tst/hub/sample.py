@@ -12,7 +12,7 @@ from torchtitan_tst.data.config import Data
 from torchtitan_tst.data.loading.sources import find_all, open_shards
 from torchtitan_tst.data.loading.validation import ValidationRows
 from torchtitan_tst.data.text.documents import read_documents
-from torchtitan_tst.data.text.encoder import load_encoder
+from torchtitan_tst.data.text.tokenizer_folder import load_encoder
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.runs.description import Description
 

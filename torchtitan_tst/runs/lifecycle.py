@@ -22,7 +22,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torchtitan_tst.collectives import on_first_rank
-from torchtitan_tst.data.text.encoder import copy_tokenizer
+from torchtitan_tst.data.text.tokenizer_folder import copy_tokenizer
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.runs import lock, stop
 from torchtitan_tst.runs.description import Description, Launch, changes_between

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from torchtitan_tst.data.text.encoder import foreign_tokenizer
+from torchtitan_tst.data.text.tokenizer_folder import foreign_tokenizer
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.runs.checkpoint import SavedState
 from torchtitan_tst.runs.description import Description

@@ -12,7 +12,7 @@ from torchtitan.distributed import ParallelDims
 from torchtitan.protocols.train_spec import TrainSpec
 
 from torchtitan_tst.data.loading.plan import ReadPlan
-from torchtitan_tst.data.text.encoder import resolve_tokenizer
+from torchtitan_tst.data.text.tokenizer_folder import resolve_tokenizer
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.hosts.titan_toml import checks
 from torchtitan_tst.hosts.titan_toml.config import Config, flat_settings, run_folder, settle

@@ -5,7 +5,7 @@ from typing import Any
 
 from torchtitan.config import job_config as stock
 
-from torchtitan_tst.data.text.encoder import TOKENIZER_FILES, load_encoder, resolve_tokenizer
+from torchtitan_tst.data.text.tokenizer_folder import TOKENIZER_FILES, load_encoder, resolve_tokenizer
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.hosts.titan_toml.config import Config
 from torchtitan_tst.hosts.titan_toml.model.architecture import as_dict, from_hf_config
