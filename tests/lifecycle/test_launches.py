@@ -212,3 +212,11 @@ def test_stock_torchtitan_cannot_read_a_model_that_it_would_change(train):
         sys.executable, "-c", script, run.checkpoint(3), code=1
     )
     assert SavedModel.open(run.folder).stem["mode"] == "add"
+
+
+def test_one_ranks_failure_stops_all_ranks_at_one_saved_step(ranks, tmp_path):
+    ended = ranks.start("tests.lifecycle.unreadable", [str(tmp_path)], nproc=3).wait()
+    assert ended.code == 0, ended.log
+    assert {(tmp_path / f"rank{rank}").read_text() for rank in range(3)} == {
+        f"Cannot read a.bin. The run is saved at step 2 in {tmp_path}. The same command goes on from there."
+    }

@@ -31,6 +31,7 @@ from torchtitan_tst.runs.origin import Origin
 
 SHARING_SECONDS = 3  # for another machine to see a new file
 NFS_SHARING_SECONDS = 90  # NFS remembers for up to a minute that a name was not there
+NO_RANK = -1
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 logger = logging.getLogger(__name__)
@@ -68,7 +69,10 @@ class Lifecycle:
         )
         self.at_switch: list[Callable[[], None]] = []
         self.stopping = False
-        self._description: Description | None = None  # on the first rank
+        self._writes_folder = dist.get_rank() == 0 and not read_only
+        self._description: Description | None = None  # what `claim` recorded, which each checkpoint repeats
+        self._own_error: UsageError | None = None  # from `fail_after_saving` on this rank
+        self._agreed_error: UsageError | None = None  # the one that all ranks raise in `close`
         self._lock: TextIO | None = None
 
     def claim(self, make_record: Callable[[], LaunchRecord]) -> None:
@@ -88,6 +92,13 @@ class Lifecycle:
             for callback in self.at_switch:
                 callback()
 
+    def fail_after_saving(self, error: UsageError) -> None:
+        """Stop all ranks at the next `after_step` and save that step. `close` then raises `error` on every rank.
+
+        One rank is enough to call it, from any thread: for instance, one that cannot read a later step's data.
+        """
+        self._own_error = self._own_error or error
+
     def after_step(self, step: int, health: Tensor) -> None:
         """Agree on whether to stop. Raises if `health`, a sum of losses and norms, is not finite on any rank.
 
@@ -95,9 +106,16 @@ class Lifecycle:
         bad gradient is never saved: the error ends the run first.
         """
         asked = stop.signalled.is_set() or (first_on_host() and stop.stop_file_exists(self.folder))
-        flags = torch.stack([~health.isfinite(), torch.full_like(health, asked).bool()]).int()
+        failing = dist.get_rank() if self._own_error else NO_RANK
+        requests = [torch.full_like(health, value, dtype=torch.int32) for value in (asked, failing)]
+        flags = torch.stack([(~health.isfinite()).int(), *requests])
         dist.all_reduce(flags, dist.ReduceOp.MAX)
-        broken, self.stopping = map(bool, flags.tolist())
+        broken, asked, failing = flags.tolist()
+        self.stopping = bool(asked) or failing != NO_RANK
+        if failing != NO_RANK:
+            messages = [str(self._own_error)]
+            dist.broadcast_object_list(messages, src=failing)
+            self._agreed_error = UsageError(messages[0])
         if broken:
             raise UsageError(
                 f"The loss or a gradient is not finite at step {step}, so the run stopped without saving it. "
@@ -124,7 +142,7 @@ class Lifecycle:
 
     def end_saves(self, keep: int = 0) -> list[Path]:
         """Note the saves that have ended. Returns the checkpoints, beyond the latest `keep`, to delete."""
-        if not self._description:
+        if not self._writes_folder:
             return []
         self.folder.end_saves()
         return self.folder.retire_old_checkpoints(keep, self.switch_step) if keep else []
@@ -140,15 +158,24 @@ class Lifecycle:
         return UsageError(f"The run could not be saved in {self.folder.path}: {why}. {self._latest()}")
 
     def close(self, step: int) -> None:
-        """Call it after the last save has ended."""
+        """Call it after the last save has ended. Raises the error of any rank's `fail_after_saving`."""
         self.end_saves()
         if self.stopping and first_on_host():
             if not self.read_only:  # or the file may be meant for a job that is training there
                 self.folder.stop_file.unlink(missing_ok=True)
             then = "The same command goes on from there." if self.saves else "Nothing was saved."
-            logger.info(f"Stopped on request after step {step}. {then}")
+            if not self._agreed_error:
+                logger.info(f"Stopped on request after step {step}. {then}")
         if self._lock:
             self._lock.close()
+        if self._agreed_error:
+            outcome = f"The run stopped after step {step}, and saved nothing."
+            if self.saves and step > self.start_step:
+                outcome = f"The run is saved at step {step} in {self.folder.path}."
+            elif self.saves:
+                outcome = f"The run in {self.folder.path} stopped before step {step + 1}."
+            then = " The same command goes on from there." if self.saves else ""
+            raise UsageError(f"{self._agreed_error} {outcome}{then}")
 
     def _latest(self) -> str:
         steps = self.folder.saved_steps()
@@ -183,11 +210,11 @@ class Lifecycle:
         deadline = time.monotonic() + (NFS_SHARING_SECONDS if on_nfs else SHARING_SECONDS)
         while not (seen := _is_there(where.absolute() / name)) and time.monotonic() < deadline:
             time.sleep(0.5)
-        blind = torch.tensor(-1 if seen else dist.get_rank(), device=self.device)
+        blind = torch.tensor(NO_RANK if seen else dist.get_rank(), device=self.device)
         dist.all_reduce(blind, dist.ReduceOp.MAX)
         rank = int(blind)
         on_first_rank((where / name).unlink)
-        if rank >= 0:
+        if rank != NO_RANK:
             raise UsageError(
                 f"{where} is not shared: rank {rank} does not see what rank 0 writes there, so no checkpoint could be "
                 "loaded. Put job.dump_folder on a file system that all machines mount."
