@@ -151,10 +151,13 @@ def test_other_validation_rows_or_tokenizers_are_refused(train, synthetic, asset
         ("config.json", '{"version": 2}', "newer"),
         ("config.json", '{"model_type": "llama"}', "not a run's dump folder"),
         ("metrics.jsonl", "{oops}\n", "not as the run wrote it"),
+        ("eval/step-100.json", "{", "step-100.json does not hold lm-eval's results: Invalid JSON"),
+        ("eval/step-100.json", '{"results": {"piqa": 1}}', "step-100.json .*: results: piqa: "),
     ],
 )
 def test_a_damaged_folder_is_named(synthetic, name, content, message):
-    (folder := synthetic(100)).joinpath(name).write_text(content)
+    (folder := synthetic(100)).joinpath("eval").mkdir()
+    (folder / name).write_text(content)
     with pytest.raises(UsageError, match=message):
         read_outcomes([folder])
 

@@ -18,9 +18,8 @@ LENGTH = (STEPS, "lr_scheduler.total_steps")
 
 # Settings that `recipe_of` replaces with what they resolve to.
 _RESOLVED = ("model.hf_assets_path", "model.tokenizer_path", "superposition.ratio", "checkpoint.")
-DEFINITION = (
-    "model.definition"  # a digest of the model's arguments, which tells an edited flavor from the original
-)
+# A digest of the model's arguments, which tells an edited flavor from the original.
+DEFINITION = "model.definition"
 
 
 def without(values: Mapping[str, Any], prefixes: tuple[str, ...]) -> dict[str, Any]:
@@ -36,7 +35,8 @@ def recipe_of(config: Mapping[str, Any]) -> Recipe:
     )
     prints, checkpoint, tables = config["fingerprints"], config["checkpoint"], config["tables"]
     recipe |= flatten(config["schedule"], "superposition.")
-    recipe[SWITCH] = recipe.pop("superposition.switch_step")
+    del recipe["superposition.switch_step"]
+    recipe[SWITCH] = description.switch_step
     recipe["training.global_batch_size"] = config["rows_per_step"]
     module = recipe["job.custom_config_module"]
     recipe |= {
@@ -50,12 +50,10 @@ def recipe_of(config: Mapping[str, Any]) -> Recipe:
         "data.validation": prints["validation"][-1][1] if prints["validation"] else None,
         "checkpoint.initial_load_path": None if is_branch(config) else checkpoint["initial_load_path"],
     }
-    if "initial_weights" in prints or not (
-        recipe["checkpoint.initial_load_path"] or checkpoint["initial_load_in_hf"]
-    ):
-        recipe["initial_weights"] = prints.get(
-            "initial_weights"
-        )  # the first release knew them only by their path
+    # The first release knew initial weights only by their path, so such a run's recipe has no fingerprint of them.
+    loads_weights = recipe["checkpoint.initial_load_path"] or checkpoint["initial_load_in_hf"]
+    if "initial_weights" in prints or not loads_weights:
+        recipe["initial_weights"] = prints.get("initial_weights")
     return dict.fromkeys(recipe) | in_force(recipe)
 
 
@@ -68,8 +66,9 @@ def _definition(description: Description) -> str:
 
 def in_force(recipe: Recipe) -> Recipe:
     """Without the settings of a method that is off."""
-    off = ("stem.",) * (not recipe["stem.layers"])
-    return without(recipe, off + ("superposition.", "data.superposition_") * (not recipe[SWITCH]))
+    if not recipe["stem.layers"]:
+        recipe = without(recipe, ("stem.",))
+    return recipe if recipe[SWITCH] else without(recipe, ("superposition.", "data.superposition_"))
 
 
 def is_branch(config: Mapping[str, Any]) -> bool:

@@ -9,7 +9,7 @@ from torchtitan_tst.errors import UsageError
 from torchtitan_tst.runs.description import Description
 from torchtitan_tst.runs.folder import DESCRIPTION, METRICS
 from torchtitan_tst.runs.metrics_file import last_metrics, read_metrics
-from torchtitan_tst.studies.recipe import SEEDS, STEPS, SWITCH, Recipe, recipe_of
+from torchtitan_tst.studies.recipe import SEEDS, STEPS, Recipe, recipe_of
 from torchtitan_tst.studies.report.scores import read_scores
 
 USED = ("step", "tokens", "positions", "seconds", "lr", "val_loss")
@@ -70,16 +70,12 @@ def read_outcomes(paths: list[Path]) -> list[Outcome]:
     return runs
 
 
-def read_config(folder: Path) -> dict[str, Any]:
-    """The description of a run's latest launch."""
-    return Description.read(folder / DESCRIPTION).values
-
-
 def read_outcome(folder: Path) -> Outcome:
     """Read one run's config, metrics and scores. Raise `UsageError` if a file is not as the run wrote it."""
-    config = read_config(folder)
+    description = Description.read(folder / DESCRIPTION)
+    config = description.values
     try:
-        recipe, lines = recipe_of(config), _history(folder, config, ())
+        recipe, lines = recipe_of(config), _history(folder, description, ())
         validated = [line for line in lines if math.isfinite(line.get("val_loss", math.nan))]
         if validated:
             recipe["data.validation"] = validated[-1]["rows"]
@@ -112,26 +108,26 @@ def read_outcome(folder: Path) -> Outcome:
         ) from error
 
 
-def _history(folder: Path, config: dict[str, Any], below: tuple[Path, ...]) -> list[dict[str, Any]]:
+def _history(folder: Path, description: Description, below: tuple[Path, ...]) -> list[dict[str, Any]]:
     """A run's validated lines and its last, after its parent's if it is a branch. Each names its validation `rows`."""
-    changes = config["fingerprints"]["validation"]
-    kept = _validated(folder, recipe_of(config)[SWITCH])
+    changes = description.values["fingerprints"]["validation"]
+    kept = _validated(folder, description.switch_step)
     if (last := last_metrics(folder)) and "val_loss" not in last:
         kept.append(last)
     lines = [
         {**line, "rows": next((rows for after, rows in reversed(changes) if after < line["step"]), None)}
         for line in kept
     ]
-    if branch := config["branched_from"]:
+    if branch := description.values["branched_from"]:
         recorded = Path(branch["folder"])
         for parent in (folder.parent / recorded.name, recorded):  # they may have moved together
             if parent not in (folder, *below) and (parent / DESCRIPTION).is_file():
-                earlier = _history(parent, read_config(parent), (folder, *below))
+                earlier = _history(parent, Description.read(parent / DESCRIPTION), (folder, *below))
                 return [line for line in earlier if line["step"] <= branch["step"] and lines] + lines
     return lines
 
 
-def _validated(folder: Path, switch_step: int | None) -> list[dict[str, Any]]:
+def _validated(folder: Path, switch_step: int) -> list[dict[str, Any]]:
     """The lines with a held-out loss. Past `MAX_POINTS`, every second, fourth, ..., with the switch and the last."""
     kept: dict[int, dict[str, Any]] = {}
     stride, last = 1, {}

@@ -30,8 +30,6 @@ def _results(groups: list[Group]) -> Table:
     rows = []
     for group in groups:
         sizes = (group.runs or group.unfinished)[0].sizes
-        marks = [f"{len(group.unfinished)} unfinished"] * bool(group.unfinished)
-        marks += ["LR not decayed"] * (not group.decayed)
         figures = [""] * 4
         if group.runs:
             figures = [
@@ -40,7 +38,11 @@ def _results(groups: list[Group]) -> Table:
                 _count(group.final("tokens").mean),
                 group.final("seconds").text(",.1f" if group.final("seconds").mean < 100 else ",.0f"),
             ]
-        name = group.label + "".join(f" [{mark}]" for mark in marks)
+        name = group.label
+        if group.unfinished:
+            name += f" [{len(group.unfinished)} unfinished]"
+        if not group.decayed:
+            name += " [LR not decayed]"
         rows.append([name, f"{group.recipe[STEPS]:,}", *figures, _count(sizes["total"])])
     return Table(
         "Results",
@@ -118,12 +120,12 @@ def _heat_map(family: list[Group], labels: Labels) -> Table:
             shades[row, column] = 0.5 + value.mean / (2 * max(-low, high) or 1)
         else:
             shades[row, column] = (value.mean - low) / ((high - low) or 1)
-    rest = ", ".join(["with STEM"] * bool(family[0].recipe["stem.layers"]) + labels.details(family[0].recipe))
+    methods = ["with STEM"] if family[0].recipe["stem.layers"] else []
+    rest = ", ".join(methods + labels.details(family[0].recipe))
+    title = f"Bag size × ratio: {rest}" if rest else "Bag size × ratio"
     what = "Held-out loss less the baseline's, at equal steps." if against else "Held-out loss."
     header = ["Bag size", *(f"Ratio {value:g}" for value in ratios.values())]
-    return Table(
-        f"Bag size × ratio{f': {rest}' * bool(rest)}", f"{what} Blue is lower.", header, rows, shades
-    )
+    return Table(title, f"{what} Blue is lower.", header, rows, shades)
 
 
 def every_run(study: Study) -> Table:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
+from torchtitan_tst.runs.description import Description
 from torchtitan_tst.studies.recipe import STEPS, SWITCH, differences, without
 from torchtitan_tst.studies.sweep.file import Settings, changed, to_toml
 from torchtitan_tst.studies.sweep.queue import Job
@@ -65,11 +66,10 @@ def _plan_family(runs: list[SweepRun], out: Path) -> list[Job]:
 
 
 def _job(run: SweepRun, out: Path) -> Job:
-    checkpoint = run.config["checkpoint"]
     return Job(
         folder=str(out / run.name),
         steps=run.recipe[STEPS],
-        checkpoint_folder=checkpoint["folder"],
+        checkpoint_folder=Description(run.config).checkpoint_folder,
         evaluates=bool(run.config["evaluation"]["tasks"]),
     )
 

@@ -1,6 +1,5 @@
 """Read a sweep file, and expand its variants and grids into each run's settings."""
 
-import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,7 +7,10 @@ from itertools import product
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from torchtitan_tst.errors import UsageError
+import tomlkit
+from pydantic import BaseModel, Field, JsonValue, ValidationError
+
+from torchtitan_tst.errors import UsageError, refuse_newer_format
 from torchtitan_tst.hosts.titan_toml.config import read_toml
 from torchtitan_tst.runs.description import flatten
 from torchtitan_tst.studies.recipe import SEEDS, SWITCH
@@ -17,16 +19,6 @@ Settings: TypeAlias = dict[str, Any]  # by dotted key
 
 VERSION = 1
 MAX_RUNS = 2000
-KEYS = {
-    "version": (int, "a whole number"),
-    "config": (str, "the path of a run's TOML file, in quotes"),
-    "seeds": (list, "a list such as [0, 1, 2]"),
-    "baseline": (bool, "true or false"),
-    "baseline_steps": (list, "a list such as [2000, 4000]"),
-    "settings": (dict, "a section, written [settings]"),
-    "grid": (dict, "a section, written [grid]"),
-    "variants": (dict, "sections, each written [variants.NAME]"),
-}
 RESERVED = ("job.dump_folder", "job.config_file")
 
 
@@ -50,31 +42,30 @@ class SweepFile:
     baseline_steps: list[int]
 
 
+class _Keys(BaseModel, strict=True, extra="forbid"):
+    """A sweep file as it is written. A description completes the message "KEY must be ..."."""
+
+    version: int = Field(VERSION, description="a whole number")
+    config: str = Field(description='the path of the run to vary, on a first line: config = "run.toml"')
+    seeds: list[Any] = Field([], description="a list such as [0, 1, 2]")
+    baseline: bool = Field(True, description="true or false")
+    baseline_steps: list[Any] = Field([], description="a list such as [2000, 4000]")
+    settings: dict[str, JsonValue] = Field({}, description="a section, written [settings]")
+    grid: dict[str, JsonValue] = Field({}, description="a section, written [grid]")
+    variants: dict[str, dict[str, JsonValue]] = Field({}, description="a section of its own, [variants.NAME]")
+
+
 def read_sweep(path: Path) -> SweepFile:
     """Read and check a sweep file and the config that it names, and expand each variant's grid into points."""
-    file = read_toml(str(path))
-    if type(version := file.get("version")) is int and version > VERSION:
-        raise UsageError(f"{path} has version {version}. Upgrade torchtitan-tst to read it.")
-    for key, value in file.items():
-        if key not in KEYS:
-            raise UsageError(
-                f"{path}: a sweep file has no key {key!r}. Its keys are {', '.join(KEYS)}. A run's settings "
-                "go in the file that `config` names, or under [settings]."
-            )
-        if type(value) is not KEYS[key][0]:
-            raise UsageError(f"{path}: {key} must be {KEYS[key][1]}.")
-    if "config" not in file:
-        raise UsageError(f'{path} must name the run that it varies, on a first line: config = "run.toml".')
-    seeds = whole_numbers("seeds", file.get("seeds", []), 0)
-    lengths = whole_numbers("baseline_steps", file.get("baseline_steps", []), 1)
-    if lengths and file.get("baseline") is False:
+    file = _read_keys(path)
+    seeds = whole_numbers("seeds", file.seeds, 0)
+    lengths = whole_numbers("baseline_steps", file.baseline_steps, 1)
+    if lengths and not file.baseline:
         raise UsageError(f"{path} has baseline_steps, and baseline = false. Remove one of them.")
 
-    shared_grid = _grid("grid", file.get("grid", {}))
+    shared_grid = _grid("grid", file.grid)
     points: list[Point] = []
-    for name, variant in (file.get("variants") or {"run": {}}).items():
-        if not isinstance(variant, dict):
-            raise UsageError(f"{path}: put variants.{name} in a section of its own, [variants.NAME].")
+    for name, variant in (file.variants or {"run": {}}).items():
         own_grid = _grid(f"variants.{name}.grid", variant.pop("grid", {}))
         fixed = _settings(variant)
         grid = {key: values for key, values in shared_grid.items() if key not in fixed} | own_grid
@@ -82,8 +73,29 @@ def read_sweep(path: Path) -> SweepFile:
         for values in product(*grid.values()):
             chosen = dict(zip(grid, values, strict=True))
             points.append(Point(name, chosen, changed(fixed, chosen)))
-    base = changed(flatten(read_toml(str(path.parent / file["config"]))), _settings(file.get("settings", {})))
-    return SweepFile(base, points, seeds, file.get("baseline", True), lengths)
+    base = changed(flatten(read_toml(str(path.parent / file.config))), _settings(file.settings))
+    return SweepFile(base, points, seeds, file.baseline, lengths)
+
+
+def _read_keys(path: Path) -> _Keys:
+    values = read_toml(str(path))
+    if type(version := values.get("version")) is int:  # first, since a later format may have other keys
+        refuse_newer_format(path, version, VERSION)
+    try:
+        return _Keys.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[-1]  # unknown keys come last, and a misspelled one explains a missing one
+        place = list(map(str, problem["loc"]))
+        if problem["type"] == "extra_forbidden":
+            why = (
+                f"a sweep file has no key {place[0]!r}. Its keys are {', '.join(_Keys.model_fields)}. A run's "
+                "settings go in the file that `config` names, or under [settings]"
+            )
+        elif problem["type"] == "invalid-json-value":
+            why = f"{problem['input']} is not a setting's value. Use a number, true, false, text in quotes or a list"
+        else:
+            why = f"{'.'.join(place)} must be {_Keys.model_fields[place[0]].description}"
+        raise UsageError(f"{path}: {why}.") from error
 
 
 def changed(settings: Settings, changes: Settings) -> Settings:
@@ -108,24 +120,14 @@ def whole_numbers(name: str, values: list[Any], least: int) -> list[int]:
 
 def to_toml(settings: Mapping[str, Any]) -> str:
     """Flat settings as TOML, with one sorted `section.key = value` line each."""
-    lines = (f"{'.'.join(map(_key, key.split('.')))} = {_value(settings[key])}\n" for key in sorted(settings))
-    return "".join(lines)
+    return "".join(_line(key, value) for key, value in sorted(settings.items()))
 
 
-def _key(name: str) -> str:
-    return name if name.isascii() and name.isidentifier() else _value(name)
-
-
-def _value(value: Any) -> str:
-    if isinstance(value, list):
-        return f"[{', '.join(map(_value, value))}]"
-    if isinstance(value, float):
-        return repr(value)
-    if isinstance(value, str | int):
-        return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
-    raise UsageError(
-        f"{value} is not a setting's value. Use a number, true, false, text in quotes or a list."
-    )
+def _line(key: str, value: Any) -> str:
+    text = tomlkit.item([value]).as_string()[
+        1:-1
+    ]  # only inside an array does a list of tables stay on one line
+    return f"{tomlkit.key(key.split('.')).as_string()} = {text}\n"
 
 
 def _settings(table: dict[str, Any]) -> Settings:

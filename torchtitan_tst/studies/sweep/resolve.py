@@ -5,7 +5,7 @@ import re
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, get_type_hints
@@ -15,6 +15,7 @@ from torchtitan_tst.errors import UsageError
 from torchtitan_tst.hosts.titan_toml.config import TrainerConfig, flag_settings
 from torchtitan_tst.hosts.titan_toml.describe import description
 from torchtitan_tst.hosts.titan_toml.dry_run import dry_run
+from torchtitan_tst.runs.description import Description
 from torchtitan_tst.runs.folder import DESCRIPTION
 from torchtitan_tst.studies.recipe import (
     METHODS,
@@ -29,7 +30,6 @@ from torchtitan_tst.studies.recipe import (
     short_name,
     without,
 )
-from torchtitan_tst.studies.report.outcome import read_config
 from torchtitan_tst.studies.sweep.file import RESERVED, Settings, SweepFile, changed, check_size, to_toml
 from torchtitan_tst.studies.sweep.queue import RUN_FILE
 
@@ -59,7 +59,7 @@ def resolve(sweep: SweepFile, flags: list[str], ranks: int, out: Path) -> list[S
         for name, settings in _wanted(sweep, base):
             _add(distinct, _check(name, settings, ranks, file))
         baselines = [item for run in distinct for item in _baselines(sweep, run)]
-        unique = {to_toml(settings): (name, settings) for name, settings in reversed(baselines)}
+        unique = {repr(sorted(settings.items())): (name, settings) for name, settings in reversed(baselines)}
         check_size(len(unique) * max(len(sweep.seeds), 1))
         for name, settings in reversed(unique.values()):
             _add(distinct, _check(name, settings, ranks, file))
@@ -124,10 +124,19 @@ def _check(name: str, settings: Settings, ranks: int, file: Path) -> SweepRun:
 
 def _refuse_stray_lists(settings: Settings) -> None:
     """Values to try, written outside a grid. TorchTitan would only warn of them."""
-    for section, kind in get_type_hints(TrainerConfig).items():
-        for name, hint in get_type_hints(kind).items():
-            if isinstance(settings.get(key := f"{section}.{name}"), list) and "list" not in str(hint).lower():
-                raise UsageError(f"{key} takes one value. To try several, write grid.{key} or use [grid].")
+    for key, value in settings.items():
+        if isinstance(value, list) and key in _single_valued_keys():
+            raise UsageError(f"{key} takes one value. To try several, write grid.{key} or use [grid].")
+
+
+@cache
+def _single_valued_keys() -> set[str]:
+    return {
+        f"{section}.{name}"
+        for section, kind in get_type_hints(TrainerConfig).items()
+        for name, hint in get_type_hints(kind).items()
+        if "list" not in str(hint).lower()
+    }
 
 
 def _add(runs: list[SweepRun], new: SweepRun) -> None:
@@ -149,7 +158,8 @@ def _seeded(run: SweepRun, seed: int | None) -> SweepRun:
 def _placed(runs: list[SweepRun], out: Path) -> list[SweepRun]:
     """A run is known by its recipe, not its name. So sweeps can share a folder, and their baselines."""
     folders = [file.parent for file in sorted(out.glob(f"*/{RUN_FILE}"))]
-    begun = {path.name: recipe_of(read_config(path)) for path in folders if (path / DESCRIPTION).exists()}
+    described = (path / DESCRIPTION for path in folders if (path / DESCRIPTION).exists())
+    begun = {file.parent.name: recipe_of(Description.read(file).values) for file in described}
     placed = []
     for run in runs:
         name = next((name for name, recipe in begun.items() if not differences(run.recipe, recipe)), None)
