@@ -14,6 +14,8 @@ from torchtitan_tst.runs.checkpoint import SavedState
 from torchtitan_tst.runs.description import Description
 from torchtitan_tst.runs.folder import METADATA, OWN_DESCRIPTION, UNFINISHED, RunFolder, is_complete
 
+LATEST = -1  # the default of `checkpoint.load_step`
+
 
 class CheckpointSettings(Protocol):
     """The part of a config's `[checkpoint]` that says where to start."""
@@ -42,7 +44,7 @@ class Origin:
 
 
 def check_folder(folder: RunFolder, settings: CheckpointSettings, tokenizer: Path) -> None:
-    """`tokenizer` is the folder that the launch will copy."""
+    """Refuse a dump folder in which this launch would lose something. It will copy the folder `tokenizer` there."""
     if folder.path.exists() and not folder.path.is_dir():
         raise UsageError(f"job.dump_folder = {str(folder.path)!r} is a file. Name a folder.")
     if settings.load_only:
@@ -58,8 +60,8 @@ def check_folder(folder: RunFolder, settings: CheckpointSettings, tokenizer: Pat
     saved = folder.saved_steps()
     if (
         earlier
-        and (elsewhere := RunFolder(folder.path, earlier.checkpoint_folder)).saved_steps()
         and not saved
+        and (elsewhere := RunFolder(folder.path, earlier.checkpoint_folder)).saved_steps()
     ):
         raise UsageError(
             f"{folder.path} has its checkpoints in {elsewhere.checkpoints}. Set checkpoint.folder = "
@@ -70,11 +72,22 @@ def check_folder(folder: RunFolder, settings: CheckpointSettings, tokenizer: Pat
             f"{folder.path} holds a run with checkpoints, whose record this launch would replace. Use a new "
             "job.dump_folder, or to go on with that run set checkpoint.enable = true and no create_seed_checkpoint."
         )
-    for step, path in folder.step_folders().items() if _step_to_load(folder, settings) == -1 else ():
-        if is_complete(path) or (path / UNFINISHED).exists() or step < max(saved, default=-1):
+    if _step_to_load(folder, settings) == LATEST:  # a user who names a step means to pass over the later ones
+        _refuse_lost_metadata(folder, has_run=earlier is not None)
+
+
+def _refuse_lost_metadata(folder: RunFolder, *, has_run: bool) -> None:
+    """Refuse to pass over the run's latest checkpoint just because it lacks its hidden file."""
+    latest = max(folder.saved_steps(), default=-1)
+    for step, path in folder.step_folders().items():
+        if step < latest or is_complete(path) or (path / UNFINISHED).exists():
             continue
-        # Without a description, it may be a killed save of the first release. With no other, that is too great a risk.
-        if (path / OWN_DESCRIPTION).exists() or (earlier and not saved and any(path.glob("*.distcp"))):
+        # It has a description and no mark of an unfinished save, so its save did finish.
+        was_complete = (path / OWN_DESCRIPTION).exists()
+        # The first release wrote neither, so its killed saves look the same as its damaged ones. Those are passed
+        # over only if there is a complete checkpoint to go on from. Otherwise the run would start again at step 1.
+        may_be_the_only_one = has_run and latest == -1 and any(path.glob("*.distcp"))
+        if was_complete or may_be_the_only_one:
             raise UsageError(
                 f"{path} has lost its {METADATA}, as happens when `cp step-N/*` leaves hidden files out. Copy that "
                 "file too, or move the folder away to go on without it."
@@ -83,7 +96,7 @@ def check_folder(folder: RunFolder, settings: CheckpointSettings, tokenizer: Pat
 
 def finished_step(folder: RunFolder, settings: CheckpointSettings, steps: int) -> int | None:
     """The run's last step if it has been saved, and no rollback is due."""
-    if not settings.enable or _step_to_load(folder, settings) != -1:
+    if not settings.enable or _step_to_load(folder, settings) != LATEST:
         return None
     latest = max(folder.saved_steps(), default=0)
     return latest if latest >= steps > 0 else None
@@ -95,7 +108,7 @@ def find_origin(folder: RunFolder, settings: CheckpointSettings) -> Origin | Non
         return None
     wanted = _step_to_load(folder, settings)
     if own := folder.saved_steps():
-        step = max(own) if wanted == -1 else wanted
+        step = max(own) if wanted == LATEST else wanted
         if step not in own:
             raise UsageError(
                 f"checkpoint.load_step = {step}, but {folder.checkpoints} has steps {sorted(own)}."
@@ -104,11 +117,11 @@ def find_origin(folder: RunFolder, settings: CheckpointSettings) -> Origin | Non
             raise UsageError(f"{own[step]} is the export of a finished run. Use a new job.dump_folder.")
         saved = SavedState(own[step])
         description = saved.description(folder.path)
-        rolls_back = wanted != -1 and not settings.load_only
+        rolls_back = wanted != LATEST and not settings.load_only
         return Origin(
             saved, step == 0, False, description, step, rolls_back, _not_loaded(saved, settings, folder)
         )
-    if wanted != -1:
+    if wanted != LATEST:
         raise UsageError(f"checkpoint.load_step = {wanted}, but {folder.checkpoints} has no checkpoint.")
     if not settings.initial_load_path:
         return None
@@ -126,9 +139,9 @@ def find_origin(folder: RunFolder, settings: CheckpointSettings) -> Origin | Non
 
 
 def _step_to_load(folder: RunFolder, settings: CheckpointSettings) -> int:
-    """-1 for the latest. A `load_step` that has had its rollback is left over, and means the latest too."""
+    """A `load_step` that has had its rollback is left over, and means `LATEST`."""
     is_left_over = not settings.load_only and folder.rollback_mark(settings.load_step)
-    return -1 if is_left_over else settings.load_step
+    return LATEST if is_left_over else settings.load_step
 
 
 def _not_loaded(saved: SavedState, settings: CheckpointSettings, folder: RunFolder) -> tuple[str, ...]:

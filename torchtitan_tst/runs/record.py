@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from torchtitan_tst.errors import UsageError
+from torchtitan_tst.errors import UsageError, refuse_newer_format
 from torchtitan_tst.runs.checkpoint import SavedState
 from torchtitan_tst.runs.description import changes_between
 from torchtitan_tst.runs.identity import refuse_changes
@@ -43,10 +43,7 @@ class Record:
             seen = saved["train_state.ntokens_seen"] * ranks
             return cls(step=saved["train_state.step"], tokens=seen, positions=seen)
         values = json.loads(saved[f"dataloader.{KEY}"])
-        if values.pop("version") > VERSION:
-            raise UsageError(
-                f"{saved.path} was saved by a newer torchtitan-tst. Upgrade it to open this run."
-            )
+        refuse_newer_format(saved.path, values.pop("version"), VERSION)
         return cls(**{**values, "schedule": Schedule(**values["schedule"])})
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchtitan_tst.devices import to_device
-from torchtitan_tst.errors import UsageError
+from torchtitan_tst.errors import refuse_newer_format
 from torchtitan_tst.stem import adamw
 from torchtitan_tst.stem.adamw import Table
 from torchtitan_tst.stem.idle import FIRST_MOMENT, SECOND_MOMENT, IdleSteps
@@ -142,8 +142,7 @@ class Store:
 
     def load_clock_state(self, state: dict[str, Any]) -> None:
         """Restore what `clock_state` gave."""
-        if state["version"] > VERSION:
-            raise UsageError("These tables were saved by a newer torchtitan-tst. Upgrade it to open them.")
+        refuse_newer_format("The tables' saved state", state["version"], VERSION)
         self.idle = IdleSteps(state["betas"], state["eps"])
         self.idle.restore(state["history"].numpy())
         self.clocks = state["clocks"].numpy().copy()

@@ -68,7 +68,11 @@ def attach(optimizers: OptimizersContainer, module: TableModule, run: Run) -> Ca
 
 
 def _settle_and_forget(module: TableModule, saved: SavedState) -> None:
-    """A full checkpoint's weights are whole only with its moments, even for a run that wants just the weights."""
+    """Bring loaded rows up to date, then start the optimizer afresh.
+
+    Rows are updated lazily, so a saved row lacks the steps since it was last used. Those follow from Adam's moments,
+    which must therefore be read even by a run that wants just the weights.
+    """
     store, state = module.tables.store, _table_state(module)
     fresh = IdleSteps(store.idle.betas, store.idle.eps)
     saved.load({"optimizer": state})
