@@ -92,7 +92,7 @@ SLOW = {
     "stem-gate": "tp",
     "stem-add-tied": "tp-fsdp",
     "qwen-moe": "fsdp fsdp-compiled ddp tp ep-tp reduce-once-ep",
-    "hash-moe": "no-accumulation",
+    "hash-moe": "no-accumulation op-checkpointing fsdp-compiled",
     "llama4": "ep pp tp ep-tp",
     "deepseek": "fsdp ep tp etp ep-pp ep-tp",
     "gpt-oss": "ep tp",

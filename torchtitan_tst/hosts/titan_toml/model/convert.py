@@ -2,10 +2,8 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,29 +12,9 @@ from torch.distributed.fsdp import FSDPModule
 
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.hosts.titan_toml.fixes import cpu
+from torchtitan_tst.hosts.titan_toml.model.by_token import ByToken
 from torchtitan_tst.superposition.modules import BagEmbedding, Head
 from torchtitan_tst.torch_internals import allow_recompiles, become, mix_in, remove_forward_hooks
-
-
-@dataclass
-class ByToken:
-    """Hands some blocks an argument that is made from the token ids, such as their table's rows."""
-
-    make: Callable[[Tensor, int | None], Mapping[int, Callable[[], Any]]]
-    layers: list[int]
-    pending: dict[int, Any] = field(default_factory=dict)
-
-    def start(self, ids: Tensor, microbatch: int | None) -> None:
-        """Prepare the arguments of one forward pass."""
-        self.pending = dict(self.make(ids if ids.ndim == 3 else ids[..., None], microbatch))
-
-    def hook_into(self, blocks: nn.ModuleDict) -> None:
-        """Call it last, so that the hooks lie outside recomputation and compilation."""
-        for layer in self.layers:
-            blocks[str(layer)].register_forward_pre_hook(partial(self._add_argument, layer), with_kwargs=True)
-
-    def _add_argument(self, layer: int, block: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        return args, {**kwargs, "by_token": self.pending.pop(layer)()}
 
 
 class BagModel(nn.Module):

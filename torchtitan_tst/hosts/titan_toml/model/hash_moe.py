@@ -10,7 +10,7 @@ from torchtitan.models.moe import MoEArgs
 from torchtitan.models.qwen3.model.args import Qwen3ModelArgs
 from torchtitan.models.qwen3.model.model import TransformerBlock
 
-from torchtitan_tst.hosts.titan_toml.model.convert import ByToken
+from torchtitan_tst.hosts.titan_toml.model.by_token import ByToken, pass_on
 from torchtitan_tst.stem.config import choose_layers
 
 HASHED_LAYERS = "1/3"
@@ -44,36 +44,34 @@ class HashRouter(nn.Module):
         super().__init__()
         self.experts = experts
 
-    def forward(self, x: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return what TorchTitan's router does: scores (all 1), each position's expert, and each expert's count."""
-        counts = chosen.new_zeros(self.experts).index_add_(0, chosen, torch.ones_like(chosen))
-        return torch.ones(len(x), 1, device=x.device), chosen[:, None], counts
+    def forward(self, x: Tensor, expert_bias: None, *, by_token: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return what TorchTitan's router does: scores (all 1), each position's expert, and each expert's count.
+
+        `by_token: (batch * positions,)` holds each position's expert.
+        """
+        counts = by_token.new_zeros(self.experts).index_add_(0, by_token, torch.ones_like(by_token))
+        return torch.ones(len(x), 1, device=x.device), by_token[:, None], counts
 
     def init_weights(self, init_std: float) -> None:
         """Do nothing: TorchTitan's MoE calls this, but the router has no weights."""
 
 
-class HashBlock(TransformerBlock):
+def _hash_block(layer: int, args: HashMoEArgs) -> TransformerBlock:
     """A transformer block whose feed-forward is a hash-routed MoE. Each expert is as wide as the dense one."""
-
-    def __init__(self, layer: int, args: HashMoEArgs) -> None:
-        args = copy.copy(args)
-        args.moe_enabled, args.moe_inter_dim = True, args.hidden_dim
-        super().__init__(layer, args)
-        self.moe.router = HashRouter(args.moe_args.num_experts)
-
-    def forward(self, *args: Any, by_token: Tensor, **kwargs: Any) -> Tensor:
-        """Run the block. `by_token: (batch * positions,)` holds each position's expert."""
-        # The one thing that TorchTitan's MoE hands its router besides x. Recomputation sets it again.
-        self.moe.expert_bias = by_token
-        return super().forward(*args, **kwargs)
+    args = copy.copy(args)
+    args.moe_enabled, args.moe_inter_dim = True, args.hidden_dim
+    block = TransformerBlock(layer, args)
+    block.moe.router = HashRouter(args.moe_args.num_experts)
+    pass_on(block, "moe")
+    pass_on(block.moe, "router")
+    return block
 
 
 def convert(model: Any, args: HashMoEArgs) -> None:
-    """Replace every third block with a `HashBlock`, and have the model choose their experts from its token ids."""
+    """Give every third block a hash-routed MoE, and have the model choose the experts from its token ids."""
     layers = choose_layers(HASHED_LAYERS, args.n_layers)
     for layer in layers:
-        model.layers[str(layer)] = HashBlock(layer, args)
+        model.layers[str(layer)] = _hash_block(layer, args)
 
     def route(ids: Tensor, microbatch: int | None) -> dict[int, Any]:
         chosen = expert_of(ids[..., -1].flatten(), args.moe_args.num_experts)  # a bag goes by its last token

@@ -14,41 +14,30 @@ from torchtitan.tools import utils
 
 from torchtitan_tst.collectives import group_like
 from torchtitan_tst.hosts.titan_toml.checks import is_ddp
-from torchtitan_tst.hosts.titan_toml.model.convert import ByToken
+from torchtitan_tst.hosts.titan_toml.model.by_token import ByToken, pass_on
 from torchtitan_tst.hosts.titan_toml.run import Run
 from torchtitan_tst.runs.launch import cores_per_rank
 from torchtitan_tst.stem.exchange import Layout
-from torchtitan_tst.stem.feed_forward import StemFeedForward
+from torchtitan_tst.stem.feed_forward import Lookup, StemFeedForward
 from torchtitan_tst.stem.store import Store
 from torchtitan_tst.stem.tables import Tables
-from torchtitan_tst.torch_internals import mix_in, with_local_tensor
+from torchtitan_tst.torch_internals import with_local_tensor
 
 EXCHANGE_LEAD = 2  # blocks
 
 
 class FeedForward(StemFeedForward):
-    """The STEM feed-forward, with the `init_weights` method that TorchTitan's blocks call."""
+    """The STEM feed-forward, as TorchTitan's blocks call it."""
+
+    def forward(self, x: Tensor, *, by_token: Lookup) -> Tensor:  # type: ignore[override]
+        """`by_token` holds the table's rows for the positions of `x`."""
+        return super().forward(x, lookup=by_token)
 
     def init_weights(self, init_std: float) -> None:
         """Initialize the projections that the table has not replaced, as TorchTitan's dense feed-forward does."""
         for linear, std in ((self.w1, 0.02), (self.w2, init_std), (self.w3, init_std)):
             if linear is not None:
                 trunc_normal_(linear.weight, std=std)
-
-
-class _Block(nn.Module):
-    """A mixin for a transformer block. Its rows are an argument, so recomputation sees the same ones."""
-
-    attention: Any
-    attention_norm: Any
-    feed_forward: Any
-    ffn_norm: Any
-
-    def forward(
-        self, x: Tensor, rope: Tensor, attention_masks: Any, positions: Tensor | None = None, *, by_token: Any
-    ) -> Tensor:
-        x = x + self.attention(self.attention_norm(x), rope, attention_masks, positions)
-        return x + self.feed_forward(self.ffn_norm(x), lookup=by_token)
 
 
 class _RowsByToken(ByToken):
@@ -72,9 +61,10 @@ def convert(model: Any, run: Run) -> None:
     """Give the run's STEM layers their feed-forward, and the model its tables, which are not yet allocated."""
     assert run.start.stem is not None
     for layer in run.start.stem["layers"]:
-        block = mix_in(model.layers[str(layer)], _Block)
+        block = model.layers[str(layer)]
         dense = block.feed_forward
         block.feed_forward = FeedForward(dense.w1, dense.w2, dense.w3, run.start.stem["mode"])
+        pass_on(block, "feed_forward")
     model.stem_tables = TableModule(run.start.stem["layers"], run.model_args.vocab_size, dense.w2.in_features)
     model.by_token = _RowsByToken(model.stem_tables, run.start.stem["layers"])
 
