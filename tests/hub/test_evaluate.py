@@ -1,18 +1,24 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 
 import pytest
+import torch
 from lm_eval import simple_evaluate
+from lm_eval.api.instance import Instance
 from lm_eval.tasks._yaml_loader import load_yaml
 
-from tests.hub.support import BASE, STEPS, export_of, write_split
+from tests.hub.support import BASE, STEPS, export_of, run_of, write_split
 from torchtitan_tst.cli import eval as command
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.evaluation.evaluate import evaluate, scores
+from torchtitan_tst.evaluation.scorer import Scorer
 from torchtitan_tst.evaluation.tasks import SUITES, expand, task_manager
+from torchtitan_tst.hub.generate import generate
 from torchtitan_tst.hub.load import load
-from torchtitan_tst.hub.options import Loading
+from torchtitan_tst.hub.options import Loading, Scoring
 
 
 def plain_lm_eval(model_args, files, **options):
@@ -43,6 +49,47 @@ def test_scores_are_plain_lm_evals(train, evals, kind, tmp_path, capsys, monkeyp
 def test_a_text_begins_as_in_training(stem, stem_export):
     assert stem.tokenizer.decode(stem.tokenizer("x").input_ids) == "<|begin|>x"
     assert load(stem_export, Loading(bos=False)).tokenizer("x").input_ids == stem.tokenizer("x").input_ids[1:]
+
+
+@pytest.mark.parametrize(("marker", "before"), [("<|end|>", "<|end|>"), (None, "\n")])
+def test_a_whole_text_is_scored_after_a_token_that_training_put_before_one(
+    train, evals, tmp_path, marker, before
+):
+    """The first model's documents only ended with EOS. The second's tokenizer has no special tokens at all."""
+    run = shutil.copytree(run_of(train, "dense").folder, tmp_path / "run")
+    checkpoint = run / f"checkpoint/step-{STEPS}"
+    values = json.loads((checkpoint / "description.json").read_text())
+    values["document_markers"] = {"start": [], "end": marker and 1}
+    (checkpoint / "description.json").write_text(json.dumps(values))
+    if not marker:
+        (checkpoint / "tokenizer/tokenizer_config.json").unlink()
+    loaded = load(run, Loading(device="cpu"))
+    ids = torch.tensor([loaded.tokenizer(before + "def f").input_ids])
+    expected = -loaded.model(ids, labels=ids).loss.item() * (ids.shape[1] - 1)
+    scorer = Scorer(loaded, Scoring())
+    assert scorer.loglikelihood_rolling([Instance("loglikelihood_rolling", {}, ("def f",), 0)]) == [
+        pytest.approx(expected, abs=1e-4)
+    ]
+    options = {"until": ["never"], "max_gen_toks": 3}
+    requests = [Instance("generate_until", {}, (text, options), 0) for text in ("a", "def f(x)")]
+    assert scorer.generate_until(requests)[0] == generate(loaded, "a", max_new_tokens=3)
+
+
+WITHOUT_TORCHTITAN = """
+import sys
+sys.modules["torchtitan"] = None
+from torchtitan_tst.cli import main
+main()
+"""
+
+
+@pytest.mark.slow
+def test_a_run_is_scored_where_torchtitan_cannot_be_imported(stem_run, evals, tmp_path):
+    run = shutil.copytree(stem_run, tmp_path / "run")
+    flags = ["--tasks", "piqa", "--data-dir", evals]
+    subprocess.run([sys.executable, "-c", WITHOUT_TORCHTITAN, "eval", run, *flags], check=True)
+    without = json.loads((run / f"eval/step-{STEPS}.json").read_text())
+    assert list(scores(without)) == list(scores(evaluate(run, ["piqa"], data_dir=evals))) != []
 
 
 def test_nested_few_shot_and_generating_tasks_run_on_served_tables(stem_export, evals):

@@ -33,6 +33,7 @@ from torchtitan_tst.hub.files import write_weights
 from torchtitan_tst.hub.load import load
 from torchtitan_tst.hub.names import as_hugging_face
 from torchtitan_tst.hub.options import Loading
+from torchtitan_tst.runs.families import QWEN3
 from torchtitan_tst.stem import formula
 
 
@@ -60,7 +61,7 @@ def test_logits_match_the_training_model_in_cached_left_padded_generation(train,
 
 
 def unpermuted(key, weight, family, args):
-    return as_hugging_face(key, weight, "qwen3", args)
+    return as_hugging_face(key, weight, QWEN3, args)
 
 
 def test_the_comparison_sees_a_missing_rope_permutation(train, monkeypatch):

@@ -5,12 +5,13 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.hub.support import assert_close, logits_of
+from tests.titan.test_config import plan
 from torchtitan_tst.errors import UsageError
-from torchtitan_tst.hosts.titan_toml.config import load_config
-from torchtitan_tst.hosts.titan_toml.model.flavors import model_args_for
+from torchtitan_tst.hosts.titan_toml.model.pretrained import generation_settings
 from torchtitan_tst.hub.export import export
 from torchtitan_tst.hub.load import load
 
@@ -67,8 +68,20 @@ def start(train, assets, tmp_path):
     [
         ("llama", {"tie_word_embeddings": True}, {}, 2),
         ("llama", {"rope_scaling": SCALED}, {"stem.layers": "all", "stem.mode": "add"}, 2),
-        ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}, {"model.name": "qwen3"}, 1),
-        ("qwen3", {"head_dim": 16}, {"model.name": "qwen3", "stem.layers": "1", "stem.mode": "add"}, 1),
+        pytest.param(
+            "qwen3",
+            {"head_dim": 16, "tie_word_embeddings": True},
+            {"model.name": "qwen3"},
+            1,
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            "qwen3",
+            {"head_dim": 16},
+            {"model.name": "qwen3", "stem.layers": "1", "stem.mode": "add"},
+            1,
+            marks=pytest.mark.slow,
+        ),
         ("qwen3_moe", {"head_dim": 16, **EXPERTS}, NO_BALANCING, 2),
         pytest.param(
             "llama",
@@ -91,10 +104,11 @@ def test_a_model_trains_as_itself_and_comes_back_unchanged(
     assert model.config.max_position_embeddings == 512
 
 
-def test_a_restart_resumes_from_its_own_checkpoint(train, save, start):
+def test_a_restart_resumes_from_its_own_checkpoint(train, save, start, tmp_path):
     save(tie_word_embeddings=True)
     settings = {"optimizer.lr": 0.01, "stem.layers": "1", "stem.mode": "add"}
     whole, half = (train({**settings, "training.steps": steps}, **start) for steps in (4, 2))
+    change_weights(tmp_path / "hf", dict.clear)
     resumed = train({**settings, "training.steps": 4}, folder=half.folder, **start)
     assert resumed.column("loss") == whole.column("loss") and len(whole.column("loss")) == 4
 
@@ -107,6 +121,20 @@ def test_a_restart_resumes_from_its_own_checkpoint(train, save, start):
         ("llama", {}, {"model.flavor": "8B"}, "Remove model.flavor"),
         ("llama", {"attention_bias": True}, {}, "attention_bias = True"),
         ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, {}, "rope_type = 'linear'"),
+        ("llama", {"mlp_bias": True}, {}, "mlp_bias = True"),
+        ("llama", {"is_causal": False}, {}, "is_causal = False"),
+        (
+            "llama",
+            {"rope_scaling": SCALED | {"partial_rotary_factor": 0.5}},
+            {},
+            "partial_rotary_factor = 0.5",
+        ),
+        (
+            "qwen3",
+            {"use_sliding_window": True, "max_window_layers": 1},
+            {"model.name": "qwen3"},
+            "sliding_window",
+        ),
         ("qwen3", {}, {}, 'Set model.name = "qwen3"'),
         ("mistral", {}, {}, "is mistral, not one of"),
     ],
@@ -114,7 +142,69 @@ def test_a_restart_resumes_from_its_own_checkpoint(train, save, start):
 def test_a_mismatch_is_refused(train, save, start, kind, shape, settings, message):
     save(kind, **shape)
     with pytest.raises(UsageError, match=message):
-        model_args_for(load_config(train.args("unused", settings, **start)), {"debugmodel": None, "8B": None})
+        plan(start["config"], settings)
+
+
+def change_weights(folder, change):
+    weights = {}
+    for path in folder.glob("model*.safetensors*"):
+        weights |= load_file(path) if path.suffix == ".safetensors" else {}
+        path.unlink()
+    change(weights)
+    save_file(weights, folder / "model.safetensors")
+
+
+def change_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+NORM = "model.norm.weight"
+FAULTS = {
+    f"lack {NORM}": lambda hf: change_weights(hf, lambda w: w.pop(NORM)),
+    "lack lm_head.weight": lambda hf: change_weights(hf, lambda w: w.pop("lm_head.weight")),
+    r"is \(25,\), but its config": lambda hf: change_weights(hf, lambda w: w.update({NORM: torch.ones(25)})),
+    "is torch.int8": lambda hf: change_weights(hf, lambda w: w.update({NORM: w[NORM].char()})),
+    "quantization_config": lambda hf: change_json(
+        hf / "config.json", quantization_config={"quant_method": "fp8"}
+    ),
+    "hidden_size": lambda hf: change_json(hf / "config.json", hidden_size="24"),
+    "adapter_config.json": lambda hf: (hf / "adapter_config.json").write_text("{}"),
+    "Cannot read .*model-00001": lambda hf: next(hf.glob("model-00001*")).write_text(
+        "version https://git-lfs"
+    ),
+    "Cannot read .*model-00002": lambda hf: next(hf.glob("model-00002*")).unlink(),
+    "none of model.safetensors": lambda hf: (hf / "model.safetensors.index.json").unlink(),
+    "would give '<b>' another id": lambda hf: change_json(
+        hf / "tokenizer_config.json",
+        pad_token="<b>",
+        added_tokens_decoder={"301": {"content": "<b>"}, "300": {"content": "<a>"}},
+    ),
+}
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_a_folder_that_would_give_another_model_is_refused_by_name(save, start, tmp_path, message):
+    save()
+    FAULTS[message](tmp_path / "hf")
+    with pytest.raises(UsageError, match=message):
+        plan(start["config"])
+
+
+def test_the_head_of_a_config_that_says_it_is_tied_is_never_dropped(save, start, tmp_path):
+    save()
+    change_json(tmp_path / "hf/config.json", tie_word_embeddings=True)
+    with pytest.raises(UsageError, match=r"lm_head\.weight.*model\.tie_embeddings = false"):
+        plan(start["config"])
+    assert not plan(start["config"], {"model.tie_embeddings": "False"}).run.model_args.enable_weight_tying
+
+
+def test_generation_settings_may_stand_in_the_models_config(save, tmp_path):
+    save()
+    (tmp_path / "hf/generation_config.json").unlink()
+    change_json(tmp_path / "hf/config.json", eos_token_id=[1, 7], do_sample=True, top_k=3)
+    theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "hf").generation_config.to_diff_dict()
+    ours = generation_settings(tmp_path / "hf")
+    assert all(ours[key] == theirs[key] for key in ("bos_token_id", "eos_token_id", "do_sample", "top_k"))
 
 
 def test_torchtitans_own_way_in_is_checked_too(train, save, tmp_path):

@@ -1,38 +1,28 @@
 """`tst edit MODEL --source Spain --target Germany --prompt "The capital of Spain is"`"""
 
 from pathlib import Path
-from typing import Literal
 
 import tyro
 
 from torchtitan_tst.errors import UsageError
-from torchtitan_tst.hub.options import Loading
+from torchtitan_tst.hub.options import Editing, Loading
 
 
 def command(
     model: str,
     /,
-    source: str,
-    target: str,
+    editing: tyro.conf.OmitArgPrefixes[Editing],
     loading: tyro.conf.OmitArgPrefixes[Loading],
     prompt: str | None = None,
     out: Path | None = None,
-    scheme: Literal["average", "pad-left", "pad-right", "copy", "subset"] = "average",
-    layers: tuple[int, ...] = (),
-    keep: tuple[int, ...] = (),
     top: int = 5,
 ) -> None:
     """Make one entity read another's rows in STEM's tables, and show the effect. The model is not changed.
 
     Args:
         model: A run folder, an export, or a model's name on the hub.
-        source: The entity as texts mention it, with or without a space before it.
-        target: The entity whose rows it reads.
         prompt: A text that mentions the source, to predict from. By default the source alone.
         out: Save the edit here, for the --edits of any command.
-        scheme: What to do when the two have different numbers of tokens.
-        layers: The layers to edit. By default all that have a table.
-        keep: For subset, which of the target's tokens to use, from 0. By default evenly spaced ones.
         top: How many predictions to show.
     """
     from rich.console import Console
@@ -42,7 +32,7 @@ def command(
     from torchtitan_tst.hub.load import load
     from torchtitan_tst.hub.loaded import encode_prompt
 
-    edit = Edit(source, target, scheme, layers, keep)
+    edit = Edit(**vars(editing))
     if top < 1:
         raise UsageError("--top must be at least 1.")
     loaded, prompt = load(model, loading), prompt or edit.source

@@ -1,50 +1,35 @@
 """`tst export RUN_DIR --out DIR`"""
 
 from pathlib import Path
-from typing import Literal
 
 import tyro
 
+from torchtitan_tst.hub.options import Exporting
 
-def command(
-    run_dir: Path,
-    /,
-    out: Path,
-    step: int | None = None,
-    dtype: Literal["float32", "bfloat16", "float16"] = "float32",
-    shard_bytes: int = 2**31,
-    table_bits: Literal[8] | None = None,
-    table_rows: int | None = None,
-    drop_expert_bias: bool = False,
-    held_out: tuple[str, ...] = (),
-    held_out_tokens: int = 2**16,
-    count_on: tuple[str, ...] = (),
-) -> None:
+
+def command(run_dir: Path, /, out: Path, exporting: tyro.conf.OmitArgPrefixes[Exporting]) -> None:
     """Write a run's model as a Hugging Face folder.
 
     Args:
         run_dir: The run's job.dump_folder.
         out: A new or empty folder.
-        step: The checkpoint to export, even one from before the switch. By default the latest.
-        dtype: The type of the saved weights.
-        shard_bytes: The size of a weights file, which also bounds the memory used.
-        table_bits: Store STEM's tables in 8 bits, with one scale a row.
-        table_rows: Keep this many rows in each table. Rare tokens share the last.
-        drop_expert_bias: Give up an MoE's balancing bias, to get the stock Qwen3-MoE class.
-        held_out: Text or shards on which to measure those options' cost. By default data.validation.
-        held_out_tokens: How many tokens to measure it on.
-        count_on: Text or shards that say which tokens are rare. By default data.train.
     """
-    options = dict(locals())
     from torchtitan_tst.hub.export import export
 
-    result = export(**options)
+    result = export(run_dir, out, **vars(exporting))
     for before, stage in zip([None, *result.stages], result.stages, strict=False):
         line = f"{'+ ' * bool(before) + stage.name:<20}{stage.bytes / 1e6:>12,.2f} MB"
         if stage.loss is not None:
             line += f"  held-out loss {stage.loss:.5f}"
             line += f" ({stage.loss - before.loss:+.5f})" if before and before.loss is not None else ""
         print(line)
+    adds_bos, source_adds_bos = bool(result.tokenizer.start), bool(result.tokenizer.start_in_source)
+    if adds_bos != source_adds_bos:
+        print(
+            f"The tokenizer adds {'a' if adds_bos else 'no'} BOS, unlike the original. llama.cpp knows a tokenizer by "
+            f"its output: for it, export with --bos {source_adds_bos}, and run it with --override-kv "
+            f"tokenizer.ggml.add_bos_token=bool:{str(adds_bos).lower()}."
+        )
     trust = ", trust_remote_code=True" * result.remote_code
     print(f"Exported step {result.step} for AutoModelForCausalLM.from_pretrained({str(out)!r}{trust}).")
 

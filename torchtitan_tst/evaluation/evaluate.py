@@ -1,7 +1,6 @@
 """Score a model with lm-eval, and show, save and log the scores."""
 
 import json
-import logging
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -15,7 +14,7 @@ from rich.table import Table
 
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.files import write_whole
-from torchtitan_tst.hub.options import Loading
+from torchtitan_tst.hub.options import Loading, Scoring
 from torchtitan_tst.runs.folder import RunFolder
 
 
@@ -29,45 +28,32 @@ class Score(NamedTuple):
 
 
 def evaluate(
-    model: str | Path,
-    tasks: Sequence[str],
-    loading: Loading | None = None,
-    *,
-    data_dir: Path | None = None,
-    limit: int | None = None,
-    num_fewshot: int | None = None,
-    batch_size: int = 8,
-    max_length: int | None = None,
-    out: Path | None = None,
-    wandb: bool = False,
+    model: str | Path, tasks: Sequence[str], loading: Loading | None = None, **options: Any
 ) -> dict[str, Any]:
-    """lm-eval's results, which are also printed. `tst eval --help` describes the options."""
-    counts = {"--limit": limit, "--batch-size": batch_size, "--max-length": max_length}
-    if low := [flag for flag, value in counts.items() if value is not None and value < 1]:
-        raise UsageError(f"{low[0]} must be at least 1.")
-    if num_fewshot is not None and num_fewshot < 0:
-        raise UsageError("--num-fewshot must be 0 or more.")
+    """lm-eval's results, which are also printed. `options` are the fields of `Scoring`."""
+    how = Scoring(**options)
+    out = how.out
     if out and out.exists():
         raise UsageError(f"{out} exists already. Choose another --out, or remove it.")
-    if wandb and not (find_spec("wandb") and RunFolder(Path(model)).wandb_run()):
+    if how.wandb and not (find_spec("wandb") and RunFolder(Path(model)).wandb_run()):
         raise UsageError(
             "--wandb needs wandb installed, and the folder of a run with metrics.enable_wandb = true."
         )
-    manager, names = find_tasks(tasks, data_dir)
+    manager, names = find_tasks(tasks, how.data_dir)
 
     from lm_eval.utils import handle_non_serializable
 
     from torchtitan_tst.hub.load import load
 
     loaded = load(model, loading)
-    results = _run(loaded, manager, names, data_dir, limit, num_fewshot, batch_size, max_length)
+    results = _run(loaded, manager, names, how)
     results["config"] |= {
         "model": "hf",
         "model_args": {
             "pretrained": loaded.name,
             **vars(loading or Loading()),
             "step": loaded.step,
-            "max_length": max_length,
+            "max_length": how.max_length,
         },
     }
     text = json.dumps(results, indent=2, default=handle_non_serializable)
@@ -82,7 +68,7 @@ def evaluate(
         except OSError as error:
             raise UsageError(f"Cannot write {out}: {error.strerror}.") from error
         print(f"Saved {out}")
-    if wandb:
+    if how.wandb:
         _log_to_wandb(Path(model), loaded.step, results)
     return results
 
@@ -98,48 +84,25 @@ def find_tasks(tasks: Sequence[str], data_dir: Path | None) -> tuple[Any, list[s
     return task_manager(), known_tasks(tasks, task_manager())
 
 
-def _run(
-    loaded: Any,
-    manager: Any,
-    names: list[str],
-    data_dir: Path | None,
-    limit: int | None,
-    fewshot: int | None,
-    batch_size: int,
-    max_length: int | None,
-) -> dict[str, Any]:
+def _run(loaded: Any, manager: Any, names: list[str], how: Scoring) -> dict[str, Any]:
     from datasets.exceptions import DatasetsError
     from jinja2 import TemplateError
     from lm_eval import simple_evaluate
-    from lm_eval.models.huggingface import HFLM
     from transformers import PreTrainedTokenizerFast
 
+    from torchtitan_tst.evaluation.scorer import Scorer
     from torchtitan_tst.evaluation.tasks import LocalFactory, check_examples
 
-    # It warns of every model that it has not loaded itself.
-    logging.getLogger(HFLM.__module__).addFilter(lambda record: "`pretrained`" not in str(record.msg))
-
-    class Scorer(HFLM):
-        def _loglikelihood_tokens(self, requests: Any, *args: Any, **kwargs: Any) -> Any:
-            if (longest := max((len(answer) for *_, answer in requests), default=0)) > self.max_length:
-                raise UsageError(  # in place of lm-eval's bare assertion
-                    f"An answer has {longest:,} tokens, and the model's context is {self.max_length:,}. "
-                    "Raise --max-length to go beyond it."
-                )
-            return super()._loglikelihood_tokens(requests, *args, **kwargs)
-
-    scorer = Scorer(
-        loaded.model, "causal", tokenizer=loaded.tokenizer, batch_size=batch_size, max_length=max_length
-    )
+    scorer, data_dir = Scorer(loaded, how), how.data_dir
     manager = copy(manager)
     with tempfile.TemporaryDirectory() as bare:
         # The needle tasks open a tokenizer with trust_remote_code, so they get a folder with no code in it.
         PreTrainedTokenizerFast(tokenizer_object=loaded.tokenizer.backend_tokenizer).save_pretrained(bare)
-        manager._factory = LocalFactory(data_dir, fewshot, bare, scorer.max_length)
+        manager._factory = LocalFactory(data_dir, how.num_fewshot, bare, scorer.max_length)
         try:
             built = manager.load(names)
             for task in built["tasks"].values() if data_dir else ():
-                check_examples(task, limit)
+                check_examples(task, how.limit)
         except UsageError:
             raise
         except StopIteration as error:
@@ -163,9 +126,9 @@ def _run(
         scorer,
         tasks=names,
         task_manager=manager,
-        limit=limit,
-        num_fewshot=fewshot,
-        batch_size=batch_size,
+        limit=how.limit,
+        num_fewshot=how.num_fewshot,
+        batch_size=how.batch_size,
         log_samples=False,
     )
 

@@ -1,18 +1,24 @@
 """Turn one checkpoint into one Hugging Face folder."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchtitan_tst.files import write_json
 from torchtitan_tst.hub import files
+from torchtitan_tst.hub.options import Exporting
 from torchtitan_tst.hub.remote import modeling_balanced_moe, modeling_stem
 from torchtitan_tst.hub.saved_model import SavedModel
+from torchtitan_tst.hub.tokenizer import Written, write_tokenizer
+from torchtitan_tst.runs.description import Markers
 from torchtitan_tst.stem.serving import compress
 
+MARKERS_VERSION = 1
+# By the `model_type` of the dense model.
 STEM_CLASSES = {"llama": modeling_stem.StemLlamaForCausalLM, "qwen3": modeling_stem.StemQwen3ForCausalLM}
 
 
@@ -21,14 +27,15 @@ class Form:
     """How to store a model. The defaults lose nothing."""
 
     dtype: torch.dtype = torch.float32
-    shard_bytes: int = 2**31
+    shard_bytes: int = Exporting.shard_bytes
+    bos: bool | None = None
     expert_bias: bool = True
     table_bits: int | None = None
     table_rows: int | None = None
     token_counts: Tensor | None = None  # decide which tokens keep a row of their own
 
 
-def write_model(saved: SavedModel, folder: Path, form: Form = Form()) -> None:
+def write_model(saved: SavedModel, folder: Path, form: Form = Form()) -> Written:
     """Write a model's weights, config, tokenizer and any remote code to `folder`, with the options in `form`."""
     config, stem = saved.hf_config(), saved.stem
     if stem:
@@ -39,12 +46,42 @@ def write_model(saved: SavedModel, folder: Path, form: Form = Form()) -> None:
         by_layer = [biases[layer].tolist() for layer in sorted(biases)]
         config["balance"] = {"version": modeling_balanced_moe.VERSION, "expert_bias": by_layer}
         config |= files.write_code(folder, modeling_balanced_moe.BalancedQwen3MoeForCausalLM)
-    ids = files.write_tokenizer(folder, saved.tokenizer)
-    write_json(folder / "generation_config.json", ids)
-    # As a model's setting, a padding id would freeze that token's embedding in fine-tuning.
-    config |= {**ids, "pad_token_id": None, "torch_dtype": str(form.dtype).removeprefix("torch.")}
+    markers, pretrained = saved.markers, saved.description.pretrained is not None
+    tokenizer = write_tokenizer(
+        folder, saved.tokenizer, markers, vocab_size=config["vocab_size"], pretrained=pretrained, bos=form.bos
+    )
+    generation = _generation_config(saved.generation, tokenizer, markers, pretrained=pretrained)
+    write_json(folder / "generation_config.json", generation)
+    config |= {
+        "bos_token_id": generation["bos_token_id"],
+        "eos_token_id": generation["eos_token_id"],
+        "pad_token_id": None,  # as a model's setting, it would freeze that token's embedding in fine-tuning
+        "document_markers": {"version": MARKERS_VERSION, **asdict(markers)},
+        "torch_dtype": str(form.dtype).removeprefix("torch."),
+    }
     files.write_weights(folder, _tensors(saved, form), form.shard_bytes)
     write_json(folder / "config.json", config)
+    return tokenizer
+
+
+def _generation_config(
+    source: dict[str, Any], tokenizer: Written, markers: Markers, *, pretrained: bool
+) -> dict[str, Any]:
+    """The source's settings, which also stop where a training document did, and begin with no token never seen."""
+    # With _from_model_config, transformers 4 would rebuild the settings from config.json.
+    left_out = ("_from_model_config", "transformers_version")
+    settings = tokenizer.ids | {
+        key: value for key, value in source.items() if value is not None and key not in left_out
+    }
+    stops = settings["eos_token_id"]
+    stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
+    if markers.end is not None and markers.end not in stops:
+        settings["eos_token_id"] = [*stops, markers.end] if stops else markers.end
+    if tokenizer.start:  # generating without a prompt begins with this one
+        settings["bos_token_id"] = tokenizer.start[0]
+    elif not pretrained:
+        settings["bos_token_id"] = markers.start[0] if markers.start else markers.end
+    return settings
 
 
 def _tensors(saved: SavedModel, form: Form) -> Iterator[tuple[str, Tensor]]:

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from torchtitan_tst.errors import UsageError
+from torchtitan_tst.errors import UsageError, refuse_newer_format
 from torchtitan_tst.hub.loaded import Loaded, encode_prompt
-from torchtitan_tst.stem.edits import Scheme, occurrences, replacement
+from torchtitan_tst.hub.options import Editing, Scheme
+from torchtitan_tst.stem.edits import occurrences, replacement
 
 FORMAT = "torchtitan-tst edit"
 VERSION = 1
@@ -21,14 +22,8 @@ NEIGHBOURS = 4  # tokens that are sure to spell a whole character
 
 
 @dataclass(frozen=True)
-class Edit:
+class Edit(Editing):
     """Where a text mentions `source`, the tables give the rows of `target`."""
-
-    source: str
-    target: str
-    scheme: Scheme = "average"
-    layers: tuple[int, ...] = ()  # empty: all that have a table
-    keep: tuple[int, ...] = ()  # for subset: which of the target's tokens, from 0
 
     def __post_init__(self) -> None:
         for name in ("source", "target"):
@@ -60,10 +55,9 @@ class Edit:
             saved = json.loads(content)
             if not isinstance(saved, dict) or saved.pop("format", None) != FORMAT:
                 raise UsageError("It is not a file from `tst edit`.")
-            if (version := saved.pop("version", None)) not in range(1, VERSION + 1):
-                raise UsageError(
-                    f"Its version is {version!r}, not {VERSION}. A later one needs a newer torchtitan-tst."
-                )
+            if type(version := saved.pop("version", None)) is not int or version < 1:
+                raise UsageError(f"Its version is {version!r}, not a whole number from 1.")
+            refuse_newer_format("It", version, VERSION)
             if unknown := saved.keys() - {field.name for field in fields(cls)}:
                 raise UsageError(f"There is no key {min(unknown)!r}.")
             return cls(**{"source": None, "target": None, **saved})  # type: ignore[arg-type]

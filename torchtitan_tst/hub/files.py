@@ -1,16 +1,13 @@
-"""Write the parts of a Hugging Face folder: sharded weights, the tokenizer and remote code."""
+"""Write the parts of a Hugging Face folder: sharded weights and remote code."""
 
-import json
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import save_file
-from tokenizers import Tokenizer, processors
 from torch import Tensor
 
-from torchtitan_tst.data.text.tokenizer_folder import load_encoder
 from torchtitan_tst.files import write_json
 from torchtitan_tst.hub import remote
 from torchtitan_tst.stem import formula
@@ -53,36 +50,6 @@ def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_byt
     write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
     for name in set(weight_map.values()):
         shutil.copymode(folder / INDEX, folder / name)  # safetensors ignores the umask
-
-
-def write_tokenizer(folder: Path, source: Path) -> dict[str, int | None]:
-    """A tokenizer that begins a text as training began a document, and does not end it. Returns its ids."""
-    encoder = load_encoder(source)
-    tokenizer = Tokenizer.from_str(encoder.tokenizer.to_str())
-    prefix = {f"prefix{place}": token for place, token in enumerate(encoder.prefix)}
-    tokenizer.post_processor = processors.TemplateProcessing(
-        single=[*prefix, "$A"],
-        pair=[*prefix, "$A", *prefix, "$B"],
-        special_tokens=[
-            {"id": name, "ids": [token], "tokens": [tokenizer.id_to_token(token)]}
-            for name, token in prefix.items()
-        ],
-    )
-    tokenizer.save(str(folder / "tokenizer.json"))
-
-    end = encoder.bos_id if encoder.eos_id is None else encoder.eos_id
-    ids = {"bos_token": encoder.bos_id, "eos_token": end, "pad_token": end}
-    config: dict[str, Any] = {
-        "tokenizer_class": "PreTrainedTokenizerFast",  # a model's own class would rebuild the pipeline
-        "model_input_names": ["input_ids", "attention_mask"],
-        "clean_up_tokenization_spaces": False,
-        **{role: tokenizer.id_to_token(token) for role, token in ids.items() if token is not None},
-    }
-    original = source / "tokenizer_config.json"
-    if original.is_file() and (template := json.loads(original.read_bytes()).get("chat_template")):
-        config["chat_template"] = template
-    write_json(folder / "tokenizer_config.json", config)
-    return {f"{role}_id": token for role, token in ids.items()}
 
 
 def write_code(folder: Path, model_class: Any) -> dict[str, Any]:

@@ -11,8 +11,9 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PretrainedConfig
 from transformers.utils import logging
 
-from torchtitan_tst.errors import UsageError
-from torchtitan_tst.hub.convert import write_model
+from torchtitan_tst.data.text.tokenizer_folder import TOKENIZER_FILES
+from torchtitan_tst.errors import UsageError, refuse_newer_format
+from torchtitan_tst.hub.convert import MARKERS_VERSION, write_model
 from torchtitan_tst.hub.edit import Edit
 from torchtitan_tst.hub.loaded import Loaded
 from torchtitan_tst.hub.options import Loading
@@ -20,6 +21,7 @@ from torchtitan_tst.hub.remote.modeling_balanced_moe import BalancedQwen3MoeForC
 from torchtitan_tst.hub.remote.modeling_stem import StemLlamaForCausalLM, StemQwen3ForCausalLM, StemTables
 from torchtitan_tst.hub.saved_model import SavedModel
 from torchtitan_tst.runs.folder import is_run
+from torchtitan_tst.runs.hf_weights import weight_files
 from torchtitan_tst.stem.serving.tables import ServedTables
 
 OWN_CLASSES: dict[str, Any] = {
@@ -53,6 +55,7 @@ def _open(source: str, name: str, how: Loading) -> Loaded:
     trust = {"trust_remote_code": how.trust_remote_code}
     try:
         found = PretrainedConfig.get_config_dict(source)[0]
+        refuse_newer_format("It", found.get("document_markers", {}).get("version", 0), MARKERS_VERSION)
         if own := OWN_CLASSES.get(found.get("model_type", "")):
             source = source if Path(source).is_dir() else _download(source)
             config = own.config_class.from_dict(found)
@@ -69,6 +72,8 @@ def _open(source: str, name: str, how: Loading) -> Loaded:
             raise UsageError(f"Its files lack {min(report['missing_keys'])}, which would be left random.")
         bos = {} if how.bos is None else {"add_bos_token": how.bos}
         tokenizer = AutoTokenizer.from_pretrained(source, config=config, **trust, **bos)
+        if how.bos and tokenizer.bos_token is None:
+            raise UsageError("--bos True needs a tokenizer with a BOS, and it has none.")
     except (OSError, ValueError, SafetensorError) as error:
         kind = "" if Path(source).is_dir() else ", which is not a folder, from the hub"
         raise UsageError(f"Cannot load {name}{kind}: {error}") from error
@@ -92,7 +97,7 @@ def read_tables(folder: Path, config: Any, dtype: torch.dtype, *, in_memory: boo
     with torch.device("meta"):
         tables = StemTables(config)
     state: dict[str, torch.Tensor] = {}
-    for path in sorted(folder.glob("model*.safetensors")):
+    for path in weight_files(folder):
         with safe_open(path, "pt") as file:
             keys = [key for key in file.keys() if key.startswith(TABLES)]  # noqa: SIM118
             state |= {key.removeprefix(TABLES): file.get_tensor(key) for key in keys}
@@ -122,7 +127,7 @@ def _without_tables(cls: Any) -> Any:
 def _download(name: str) -> str:
     from huggingface_hub import snapshot_download
 
-    return snapshot_download(name, allow_patterns=["*.json", "*.safetensors"])
+    return snapshot_download(name, allow_patterns=["*.json", "*.safetensors", *TOKENIZER_FILES])
 
 
 def _device(name: str | None) -> torch.device:

@@ -33,6 +33,18 @@ class Loaded:
         return self.model.config.stem
 
     @property
+    def token_before_text(self) -> int | None:
+        """The context from which to predict a text's first token. None leaves it to lm-eval, which takes BOS or EOS."""
+        tokenizer, config = self.tokenizer, self.model.config
+        adds_bos = tokenizer("").input_ids[:1] == [tokenizer.bos_token_id]
+        is_ours = hasattr(config, "document_markers")
+        if is_ours and not adds_bos and config.bos_token_id is not None:
+            return config.bos_token_id  # what came before a document in training, which may be EOS
+        if (is_ours and not adds_bos) or (tokenizer.bos_token is None and tokenizer.eos_token is None):
+            return tokenizer.encode("\n", add_special_tokens=False)[-1]
+        return None
+
+    @property
     def cache_report(self) -> str | None:
         """A line on the row cache's size and hit rate, or None if the model has no row cache."""
         tables = getattr(self.model.base_model, "stem_tables", None)

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from torchtitan_tst.runs.families import Family
+
 ENDS = {"tok_embeddings": "model.embed_tokens", "norm": "model.norm", "output": "lm_head"}
 FEED_FORWARD = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 IN_A_BLOCK = {
@@ -18,7 +20,7 @@ IN_A_BLOCK = {
 
 
 def as_hugging_face(
-    key: str, weight: Tensor, family: str, args: Mapping[str, Any]
+    key: str, weight: Tensor, family: Family, args: Mapping[str, Any]
 ) -> Iterator[tuple[str, Tensor]]:
     """One of TorchTitan's weights as one of theirs, or as several if it stacks the experts."""
     name = key.removesuffix(".weight")
@@ -31,8 +33,7 @@ def as_hugging_face(
         for expert, matrix in enumerate(weight):
             yield f"model.layers.{layer}.mlp.experts.{expert}.{projection}.weight", matrix.clone()
         return
-    if family == "llama3" and name in ("attention.wq", "attention.wk"):
-        # TorchTitan's RoPE turns neighbouring features of a head. Hugging Face's pairs the first half with the second.
+    if family.interleaved_rope and name in ("attention.wq", "attention.wk"):
         head_dim = args["dim"] // args["n_heads"]
         weight = weight.unflatten(0, (-1, head_dim // 2, 2)).transpose(1, 2).reshape(weight.shape)
     yield f"model.layers.{layer}.{IN_A_BLOCK[name]}.weight", weight

@@ -10,12 +10,14 @@ from safetensors import safe_open
 from torch import Tensor
 
 from torchtitan_tst import pickles
+from torchtitan_tst.data.text.tokenizer_folder import has_vocabulary, load_encoder, read_settings
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.hub.names import as_hugging_face
 from torchtitan_tst.runs.checkpoint import CLOCKS, SavedState, moment_keys
-from torchtitan_tst.runs.description import Description, changes_between
+from torchtitan_tst.runs.description import Description, Markers, changes_between
 from torchtitan_tst.runs.folder import METADATA, RunFolder
 from torchtitan_tst.runs.hf_config import to_hf_config
+from torchtitan_tst.runs.markers import encoder_markers, probe_digest, under_document_mask
 from torchtitan_tst.runs.record import Record
 from torchtitan_tst.stem.adamw import Table
 from torchtitan_tst.stem.store import Store
@@ -31,6 +33,7 @@ class SavedModel:
     description: Description
     step: int
     saved: SavedState
+    other_tokenizer: Path | None = None  # stands in for a train spec's own
 
     @classmethod
     def open(cls, run_dir: Path, step: int | None = None) -> "SavedModel":
@@ -63,10 +66,36 @@ class SavedModel:
     def _record(self) -> Record | None:
         return Record.read(self.saved) if "train_state.step" in self.keys else None
 
-    @property
+    @cached_property
     def tokenizer(self) -> Path:
-        """The folder of the one that it was trained with."""
-        return self.saved.tokenizer(self.folder)
+        """The folder of the one that it was trained with. Refuses files that give other tokens than training did."""
+        folder, probe = (
+            self.other_tokenizer or self.saved.tokenizer(self.folder),
+            self.description.tokenizer_probe,
+        )
+        if has_vocabulary(folder) and probe in (None, probe_digest(load_encoder(folder))):
+            return folder
+        raise UsageError(
+            f"{folder} does not hold the tokenizer that {self.folder} was trained with. If its train spec builds its "
+            "own, save one that gives the same tokens as a tokenizer.json, and run `tst export --tokenizer FOLDER`. "
+            "Every command takes that export."
+        )
+
+    @property
+    def markers(self) -> Markers:
+        """How its documents were marked. Without a record of that, as its tokenizer marks them."""
+        if recorded := self.description.document_markers:
+            return recorded
+        encoder = load_encoder(self.tokenizer)
+        markers = encoder_markers(encoder)
+        separator = encoder.bos_id if encoder.eos_id is None else encoder.eos_id
+        return under_document_mask(markers, separator) if self.description.masks_documents else markers
+
+    @property
+    def generation(self) -> dict[str, Any]:
+        """The generation settings of the model that it started from, or else those beside its tokenizer."""
+        pretrained = self.description.pretrained or {}
+        return pretrained.get("generation") or read_settings(self.tokenizer, "generation_config.json")
 
     @property
     def stem(self) -> dict[str, Any] | None:
@@ -84,7 +113,7 @@ class SavedModel:
                 f"{self.saved.path} was trained with model.{key} = {was!r}, but the config.json of {self.folder} says "
                 f"{now!r}: another launch has replaced it. Restore that file and the tokenizer."
             )
-        config = to_hf_config(description.family, description.flavor, description.model_args)
+        config = to_hf_config(description.family, description.model_name, description.model_args)
         return {**config, "max_position_embeddings": description.context_length}
 
     def backbone(self) -> Iterator[tuple[str, Tensor]]:
@@ -93,11 +122,12 @@ class SavedModel:
             for path in sorted(self.saved.path.glob("*.safetensors")):
                 with safe_open(path, "pt") as file:
                     yield from ((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
-        args = self.description.model_args
+        family, args = self.description.family, self.description.model_args
+        assert family is not None  # `hf_config` has refused any other
         for key in sorted(self.keys):
             is_tied_head = key == "output.weight" and args["enable_weight_tying"]
             if key.startswith(BACKBONE) and not is_tied_head and not _is_expert_bias(key):
-                yield from as_hugging_face(key, self.saved.tensor(key), self.description.family, args)
+                yield from as_hugging_face(key, self.saved.tensor(key), family, args)
 
     def expert_biases(self) -> dict[int, Tensor]:
         """Each MoE layer's balancing bias, or none if they would not change the routing."""

@@ -6,15 +6,16 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torchtitan_tst.errors import UsageError
+from torchtitan_tst.errors import UsageError, refuse_newer_format
 from torchtitan_tst.files import write_whole
+from torchtitan_tst.runs.families import FAMILIES, Family
 
 VERSION = 1
 # What a description holds besides the config's sections.
 DERIVED = (
     *("version", "model_args", "schedule", "tables", "sizes", "ranks", "rows_per_step", "lr_phases"),
     *("fingerprints", "train_tokens", "device", "branched_from", "working_folder", "earlier_settings"),
-    "initial_weights",
+    *("initial_weights", "family", "document_markers", "tokenizer_probe", "pretrained"),
 )
 INITIAL_LOAD = "checkpoint.initial_load_"
 
@@ -30,6 +31,16 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 def as_json_values(value: Any) -> Any:
     """What `value` would be after a round trip through JSON, so that it compares with a stored one."""
     return json.loads(json.dumps(value, default=str))
+
+
+@dataclass(frozen=True)
+class Markers:
+    """The tokens that a model saw around the text of its training documents."""
+
+    start: tuple[int, ...]
+    """Those before it, usually BOS or none."""
+    end: int | None
+    """The one after it: EOS, or the next document's BOS."""
 
 
 @dataclass(frozen=True)
@@ -50,14 +61,8 @@ class Description:
             raise UsageError(
                 f"{path.parent} is not a run's dump folder. Cannot read {path}: {error}"
             ) from error
-        if (
-            isinstance(values, dict)
-            and isinstance(values.get("version"), int)
-            and values["version"] > VERSION
-        ):
-            raise UsageError(
-                f"{path.parent} was made by a newer torchtitan-tst. Upgrade it to open this run."
-            )
+        if isinstance(values, dict) and isinstance(values.get("version"), int):
+            refuse_newer_format(path, values["version"], VERSION)
         if not isinstance(values, dict) or not {"model_args", "fingerprints"} <= values.keys():
             raise UsageError(
                 f"{path.parent} is not a run's dump folder: its {path.name} is not one that we wrote."
@@ -79,14 +84,36 @@ class Description:
         return self.values["model_args"]
 
     @property
-    def family(self) -> str:
-        """Such as `llama3`."""
-        return self.values["model"]["name"]
+    def family(self) -> Family | None:
+        """The one whose function the model computes, if any. Older descriptions have only the train spec's name."""
+        return FAMILIES.get(self.values.get("family", self.values["model"]["name"]))
 
     @property
-    def flavor(self) -> str:
-        """Such as `tst-270m`."""
-        return self.values["model"]["flavor"]
+    def model_name(self) -> str:
+        """The train spec and its flavor, such as `llama3 tst-270m`."""
+        return "{name} {flavor}".format_map(self.values["model"])
+
+    @property
+    def document_markers(self) -> Markers | None:
+        """How the training data was marked. None in an older description, and for a train spec's own loader."""
+        stored = self.values.get("document_markers")
+        return Markers(tuple(stored["start"]), stored["end"]) if stored else None
+
+    @property
+    def masks_documents(self) -> bool:
+        """Whether attention stayed within each document."""
+        return self.model_args.get("attn_mask_type") == "block_causal"
+
+    @property
+    def tokenizer_probe(self) -> str | None:
+        """A digest of what the training tokenizer made of a fixed text. None in an older description."""
+        return self.values.get("tokenizer_probe")
+
+    @property
+    def pretrained(self) -> dict[str, Any] | None:
+        """If the weights go back to a Hugging Face model: `generation`, that model's generation settings."""
+        older: Any = {"generation": {}} if self.values["checkpoint"]["initial_load_in_hf"] else None
+        return self.values.get("pretrained", older)
 
     @property
     def seq_len(self) -> int:

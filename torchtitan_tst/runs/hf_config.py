@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from torchtitan_tst.errors import UsageError
+from torchtitan_tst.runs.families import LLAMA3, QWEN3, Family
 
-FAMILY_OF = {"llama": "llama3", "qwen3": "qwen3", "qwen3_moe": "qwen3"}
 CLASS_OF = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM", "qwen3_moe": "Qwen3MoeForCausalLM"}
 NAMES = {
     "dim": "hidden_size",
@@ -33,11 +33,15 @@ QWEN3_ROUTING = {
 }
 
 
-def to_hf_config(family: str, flavor: str, args: Mapping[str, Any]) -> dict[str, Any]:
-    """RoPE is spelled as in transformers 4, which 5 reads too. 4 would silently ignore 5's spelling."""
-    if family not in FAMILY_OF.values():
+def to_hf_config(family: Family | None, model: str, args: Mapping[str, Any]) -> dict[str, Any]:
+    """The config of the stock class, or a refusal that calls the model `model`.
+
+    RoPE is spelled as in transformers 4, which 5 reads too. 4 would silently ignore 5's spelling.
+    """
+    if family not in (LLAMA3, QWEN3):
         raise UsageError(
-            f"Only llama3 and qwen3 models have a Hugging Face form here, not {family} {flavor}."
+            f"{model} has no Hugging Face form here. Only TorchTitan's llama3 and qwen3 models have one, and "
+            "subclasses of them that replace no method but init_weights."
         )
     config = {theirs: args[ours] for ours, theirs in NAMES.items()}
     config["num_key_value_heads"] = args["n_kv_heads"] or args["n_heads"]
@@ -47,7 +51,7 @@ def to_hf_config(family: str, flavor: str, args: Mapping[str, Any]) -> dict[str,
         "rope_theta": float(args["rope_theta"]),
         "rope_scaling": None,
     }
-    config |= _llama_keys(args) if family == "llama3" else _qwen3_keys(flavor, args)
+    config |= _llama_keys(args) if family is LLAMA3 else _qwen3_keys(model, args)
     return {"architectures": [CLASS_OF[config["model_type"]]], **config}
 
 
@@ -71,12 +75,12 @@ def _llama_keys(args: Mapping[str, Any]) -> dict[str, Any]:
     return keys
 
 
-def _qwen3_keys(flavor: str, args: Mapping[str, Any]) -> dict[str, Any]:
+def _qwen3_keys(model: str, args: Mapping[str, Any]) -> dict[str, Any]:
     moe = args["moe_args"]
     unlike = [key for key, value in QWEN3_ROUTING.items() if args["moe_enabled"] and moe[key] != value]
     if unlike or not args["qk_norm"]:
         raise UsageError(
-            f"qwen3 {flavor} has no Hugging Face form: Qwen3's classes cannot express its "
+            f"{model} has no Hugging Face form: Qwen3's classes cannot express its "
             f"{', '.join(unlike) or 'attention without query and key norms'}."
         )
     keys = {"model_type": "qwen3", "intermediate_size": args["hidden_dim"], "head_dim": args["head_dim"]}

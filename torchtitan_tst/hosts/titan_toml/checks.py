@@ -3,15 +3,17 @@
 from pathlib import Path
 from typing import Any
 
+from torchtitan.components.optimizer import build_optimizers, build_optimizers_with_moe_load_balancing
 from torchtitan.distributed import ParallelDims
 from torchtitan.protocols.model_converter import _registry_model_converter_cls as CONVERTERS
 from torchtitan.protocols.train_spec import TrainSpec
 
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.hosts.titan_toml.config import Config
-from torchtitan_tst.hosts.titan_toml.model.architecture import is_tied
+from torchtitan_tst.hosts.titan_toml.model.architecture import as_dict, is_tied
+from torchtitan_tst.runs.families import family_of_args, family_of_model
 from torchtitan_tst.runs.folder import DESCRIPTION, RunFolder
-from torchtitan_tst.runs.hf_config import FAMILY_OF
+from torchtitan_tst.runs.hf_config import to_hf_config
 
 COUNTS = {
     "training": ["steps", "seq_len", "local_batch_size"],
@@ -72,10 +74,6 @@ def check_settings(config: Config) -> None:
                 f"{section}.{key} = {value} must be a whole number from 1.",
             )
     refuse(
-        config.optimizer.name not in ("Adam", "AdamW") and config.model.name in ("llama3", "qwen3"),
-        f"optimizer.name = {config.optimizer.name!r} must be 'AdamW' or 'Adam'.",
-    )
-    refuse(
         config.checkpoint.enable and config.checkpoint.keep_latest_k == 1,
         "checkpoint.keep_latest_k = 1 would leave no checkpoint during a save. Use 2 or more, or 0 for all.",
     )
@@ -109,9 +107,8 @@ def check_settings(config: Config) -> None:
     refuse(chunk is not None and chunk < 1, f"speed.head_chunk = {chunk} must be 1 or more.")
     checkpoint = config.checkpoint
     refuse(
-        config.evaluation.tasks
-        and (not checkpoint.enable or checkpoint.load_only or config.model.name not in FAMILY_OF.values()),
-        "evaluation.tasks needs checkpoint.enable = true, no checkpoint.load_only, and a llama3 or qwen3 model.",
+        config.evaluation.tasks and (not checkpoint.enable or checkpoint.load_only),
+        "evaluation.tasks needs checkpoint.enable = true, and no checkpoint.load_only.",
     )
     refuse(
         checkpoint.load_step != -1 and not checkpoint.enable,
@@ -147,19 +144,36 @@ def check_model(config: Config, args: Any) -> None:
         attention == "sdpa" and mask == "block_causal",
         "model.attn_mask_type = 'block_causal' is ignored by sdpa. Set model.attn_type to 'flex' or 'varlen'.",
     )
+    family = family_of_args(args)
     refuse(
-        attention == "varlen" and (mask != "block_causal" or config.model.name in ("llama4", "deepseek_v3")),
+        attention == "varlen" and (mask != "block_causal" or (family and not family.varlen_attention)),
         "model.attn_type = 'varlen' needs llama3 or qwen3, and model.attn_mask_type = 'block_causal'.",
     )
     refuse(
-        config.model.name == "gpt_oss" and (attention, mask) != ("flex", "causal"),
-        "gpt_oss needs model.attn_type = 'flex' and model.attn_mask_type = 'causal': TorchTitan's document "
-        "mask for it lets positions see the future.",
+        family and family.only_causal_flex and (attention, mask) != ("flex", "causal"),
+        f"{config.model.name} needs model.attn_type = 'flex' and model.attn_mask_type = 'causal': TorchTitan's "
+        "document mask for it lets positions see the future.",
     )
 
 
+def _check_spec(config: Config, spec: TrainSpec, args: Any) -> None:
+    """Refuse an optimizer that the train spec cannot build, and scoring a model that cannot be exported."""
+    is_stock = spec.build_optimizers_fn in (build_optimizers, build_optimizers_with_moe_load_balancing)
+    refuse(
+        is_stock and config.optimizer.name not in ("Adam", "AdamW"),
+        f"optimizer.name = {config.optimizer.name!r} must be 'AdamW' or 'Adam'.",
+    )
+    if config.evaluation.tasks:
+        model = f"{config.model.name} {config.model.flavor}"
+        try:
+            to_hf_config(family_of_model(spec.model_cls), model, as_dict(args))
+        except UsageError as error:
+            raise UsageError(f"Remove evaluation.tasks, which scores an export. {error}") from error
+
+
 def check_layout(config: Config, spec: TrainSpec, args: Any, dims: ParallelDims) -> None:
-    """Refuse parallel degrees that do not fit the model, the sequence length, the batch or each other."""
+    """Refuse what the train spec cannot do, and degrees that do not fit the model, the batch or each other."""
+    _check_spec(config, spec, args)
     training, validation = config.training, config.validation
     for section in ("training", "validation") if validation.enable else ("training",):
         length = getattr(config, section).seq_len

@@ -9,13 +9,17 @@ from typing import Any
 import torch
 from torchtitan.components.lr_scheduler import build_lr_schedulers
 from torchtitan.config.job_config import LRScheduler
+from torchtitan.hf_datasets.text_datasets import build_text_dataloader
+from torchtitan.tools.logging import logger
 
-from torchtitan_tst.data.loading.sources import open_sources
+from torchtitan_tst.data.loading.sources import Source, open_sources
+from torchtitan_tst.data.text.encoder import Encoder
 from torchtitan_tst.hosts.titan_toml.config import flat_settings
 from torchtitan_tst.hosts.titan_toml.data.rows import validation_rows
 from torchtitan_tst.hosts.titan_toml.data.tokenizer import as_encoder
 from torchtitan_tst.hosts.titan_toml.launch_config import launch_config
 from torchtitan_tst.hosts.titan_toml.model.architecture import as_dict
+from torchtitan_tst.hosts.titan_toml.model.pretrained import generation_settings
 from torchtitan_tst.hosts.titan_toml.run import Run
 from torchtitan_tst.runs.description import (
     VERSION,
@@ -24,9 +28,12 @@ from torchtitan_tst.runs.description import (
     changes_between,
     initial_weights_in,
 )
+from torchtitan_tst.runs.families import family_of_model
 from torchtitan_tst.runs.folder import METADATA
+from torchtitan_tst.runs.hf_weights import weight_files
 from torchtitan_tst.runs.identity import OPTIMIZER_KEYS
 from torchtitan_tst.runs.lifecycle import LaunchRecord
+from torchtitan_tst.runs.markers import data_markers, encoder_markers, probe_digest, under_document_mask
 from torchtitan_tst.runs.origin import Origin
 from torchtitan_tst.runs.plan import Sizes
 
@@ -42,20 +49,27 @@ def launch_record(run: Run, sizes: Sizes) -> LaunchRecord:
         "branched_from": None,
         "working_folder": os.getcwd(),
         "initial_weights": weights and str(weights),
+        "pretrained": _pretrained(run, weights),
     }
     if run.origin and not (run.origin.foreign and run.origin.weights_only):
         _add_history(run, run.origin, resolved)
-    return LaunchRecord(
-        Description(resolved), launch_config(run.config), Path(run.config.model.hf_assets_path)
-    )
+    described = Description(resolved)
+    if (markers := described.document_markers) and markers.end is None:
+        logger.warning(
+            "No token was found between the training documents, so the model will not learn where a text ends. "
+            "TorchTitan takes that token from eos_token in the tokenizer_config.json of model.hf_assets_path."
+        )
+    return LaunchRecord(described, launch_config(run.config), Path(run.config.model.hf_assets_path))
 
 
 def description(run: Run, sizes: Sizes) -> dict[str, Any]:
     """The config and what follows from it, as JSON values: all that a report needs, with no torch."""
     stock_lr = run.spec.build_lr_schedulers_fn is build_lr_schedulers
+    family = family_of_model(run.spec.model_cls)
     resolved = {
         "version": VERSION,
         **run.config.to_dict(),
+        "family": family and family.name,
         "model_args": as_dict(run.model_args),
         "schedule": asdict(run.schedule),
         "tables": run.start.stem,
@@ -81,8 +95,11 @@ def _data(run: Run) -> dict[str, Any]:
     config, vocab_size = run.config, run.model_args.vocab_size
     found: dict[str, Any] = {"tokenizer": None, "train": None, "validation": []}
     sizes: list[Any] = [None]
-    if config.data.train or config.validation.enable:
+    sources: list[Source] = []
+    reads_text = config.data.train or run.spec.build_dataloader_fn is build_text_dataloader
+    if reads_text or config.validation.enable:
         encoder = as_encoder(run.tokenizer, vocab_size)
+    if config.data.train or config.validation.enable:
         found["tokenizer"] = encoder.fingerprint
     if config.data.train:
         sources = open_sources(config.data, encoder, vocab_size, 0, 1)
@@ -95,7 +112,31 @@ def _data(run: Run) -> dict[str, Any]:
         found["validation"].append([run.start.step, digest.hexdigest()[:16]])
     if weights := _initial_weights(run):
         found["initial_weights"] = weights
-    return {"fingerprints": found, "train_tokens": sum(sizes) if all(sizes) else None}
+    return {
+        "fingerprints": found,
+        "train_tokens": sum(sizes) if all(sizes) else None,
+        **(_tokenization(run, encoder, sources) if reads_text else {}),
+    }
+
+
+def _tokenization(run: Run, encoder: Encoder, sources: list[Source]) -> dict[str, Any]:
+    """What an export must know of how text became tokens. `sources` is empty for `training.dataset`."""
+    bos, eos = (getattr(run.tokenizer, name, None) for name in ("bos_id", "eos_id"))
+    weights = run.config.data.weights
+    markers = data_markers(sources, weights, encoder, bos, eos) if sources else encoder_markers(encoder)
+    if getattr(run.model_args, "attn_mask_type", None) == "block_causal":
+        markers = under_document_mask(markers, run.separator)
+    return {"document_markers": asdict(markers), "tokenizer_probe": probe_digest(encoder)}
+
+
+def _pretrained(run: Run, initial_weights: Path | None) -> dict[str, Any] | None:
+    """What the run keeps of the Hugging Face model that its weights go back to, through any resumes and stages."""
+    if run.origin:
+        return run.origin.description.pretrained if run.origin.description else None
+    checkpoint = run.config.checkpoint
+    if initial_weights and checkpoint.enable and checkpoint.initial_load_in_hf:
+        return {"generation": generation_settings(initial_weights)}
+    return None
 
 
 def _initial_weights(run: Run) -> str | None:
@@ -106,9 +147,8 @@ def _initial_weights(run: Run) -> str | None:
     if origin:
         files = [origin.saved.path / METADATA] if origin.weights_only else []  # it holds the save's own id
     elif checkpoint.enable and checkpoint.initial_load_in_hf:
-        files = sorted(
-            Path(checkpoint.initial_load_path or run.config.model.hf_assets_path).glob("*.safetensors")
-        )
+        folder = Path(checkpoint.initial_load_path or run.config.model.hf_assets_path)
+        files = weight_files(folder) or sorted(folder.glob("*.safetensors"))
     else:
         return None
     digest = sha256()

@@ -13,8 +13,7 @@ from torchtitan_tst.hosts.titan_toml.fixes import cpu
 from torchtitan_tst.hosts.titan_toml.model.flavors import FLAVORS
 from torchtitan_tst.hosts.titan_toml.spec import ExtendedSpec, extend
 from torchtitan_tst.runs import sections
-
-FAMILIES = ("llama3", "qwen3", "llama4", "deepseek_v3", "gpt_oss")
+from torchtitan_tst.runs.families import FAMILIES
 
 
 def install() -> None:
@@ -22,11 +21,11 @@ def install() -> None:
     cpu.install()
     trainer.install()
     low_precision.install()
-    for name in FAMILIES:
+    for name, family in FAMILIES.items():
         if name not in registry._extra_train_specs:
             stock = registry.get_train_spec(name)
-            stock = replace(stock, model_args={**stock.model_args, **FLAVORS.get(name, {})})
-            if name == "qwen3":  # the only MoE family that is built without it
+            stock = replace(stock, model_args={**stock.model_args, **FLAVORS.get(family, {})})
+            if family.stock_spec_lacks_balancing:
                 stock = replace(stock, build_optimizers_fn=build_optimizers_with_moe_load_balancing)
             registry.register_train_spec(name, extend(stock))
 

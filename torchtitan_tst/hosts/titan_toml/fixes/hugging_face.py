@@ -1,16 +1,58 @@
-"""Make TorchTitan's Hugging Face adapters work for tied weights, and for any number of ranks."""
+"""Make TorchTitan's Hugging Face adapters read what transformers reads, with tied weights and on any ranks."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import torch
+import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.futures import Future
 from torchtitan.models.llama3.model.state_dict_adapter import Llama3StateDictAdapter
 from torchtitan.protocols import BaseStateDictAdapter
 
 from torchtitan_tst.hosts.titan_toml.model.architecture import is_tied
 from torchtitan_tst.hosts.titan_toml.run import Run
+from torchtitan_tst.runs.families import family_of_args
+from torchtitan_tst.runs.hf_weights import read_weights, weight_files
 from torchtitan_tst.torch_internals import mix_in
+
+
+class _Reader(dcp.FileSystemReader):
+    """Gives each rank its part of the weights that `read_weights` finds."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.weights = read_weights(folder)
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        entries: dict[str, Any] = {}
+        for name, weight in self.weights.items():
+            whole = dcp.ChunkStorageMetadata(torch.Size([0] * weight.ndim), weight.shape)
+            entries[name] = dcp.TensorStorageMetadata(TensorProperties(weight.dtype), weight.shape, [whole])
+        return dcp.Metadata(entries, storage_data={})
+
+    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
+        for item in plan.items:
+            part = tuple(
+                slice(at, at + size) for at, size in zip(item.storage_offsets, item.lengths, strict=True)
+            )
+            target = planner.resolve_tensor(item).detach()
+            planner.commit_tensor(item, target.copy_(self.weights[item.storage_index.fqn][part]))
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+
+class _SameFiles(BaseStateDictAdapter):
+    """A mixin. torch's reader takes every safetensors file in a folder, in any order, whatever the index says."""
+
+    def get_hf_storage_reader(self, path: str, from_quantized: bool = False) -> Any:
+        if from_quantized or not weight_files(Path(path)):
+            return super().get_hf_storage_reader(path, from_quantized)
+        return _Reader(Path(path))
 
 
 class _Tied(BaseStateDictAdapter):
@@ -38,7 +80,8 @@ def _on_whole(change: Callable[..., Tensor], weight: Tensor, *args: int) -> Tens
 
 
 def adapt(adapter: BaseStateDictAdapter, model_args: Any) -> BaseStateDictAdapter:
-    """Mix into a state dict adapter the fixes that its model needs: whole heads for Llama, and tied weights."""
+    """Mix into a state dict adapter the fixes that its model needs."""
+    mix_in(adapter, _SameFiles)
     if isinstance(adapter, Llama3StateDictAdapter):
         mix_in(adapter, _WholeHeads)
     return mix_in(adapter, _Tied) if is_tied(model_args) else adapter
@@ -55,4 +98,6 @@ def lost_in_stock(run: Run) -> str | None:
     is_balanced = getattr(args, "moe_enabled", True) and getattr(
         getattr(args, "moe_args", None), "load_balance_coeff", None
     )
-    return "load-balancing biases" if is_balanced and run.config.model.name != "deepseek_v3" else None
+    family = family_of_args(args)
+    is_kept = family and family.adapter_keeps_expert_bias
+    return "load-balancing biases" if is_balanced and not is_kept else None

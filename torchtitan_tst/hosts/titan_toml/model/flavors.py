@@ -16,6 +16,7 @@ from torchtitan_tst.hosts.titan_toml.fixes import cpu
 from torchtitan_tst.hosts.titan_toml.model import pretrained
 from torchtitan_tst.hosts.titan_toml.model.architecture import set_llama_ffn
 from torchtitan_tst.hosts.titan_toml.model.hash_moe import HashMoEArgs
+from torchtitan_tst.runs.families import LLAMA3, QWEN3, Family, family_of_args
 from torchtitan_tst.runs.sections import Shape
 
 # Where each key lives in TorchTitan's model arguments. The first that a family has is the one set.
@@ -36,15 +37,15 @@ def _llama(dim: int, layers: int, heads: int, kv_heads: int, ffn: int, **more: A
     return args
 
 
-FLAVORS: dict[str, dict[str, Any]] = {
-    "llama3": {
+FLAVORS: dict[Family, dict[str, Any]] = {
+    LLAMA3: {
         "tst-270m": _llama(576, 30, 9, 9, 1536, rope_theta=100_000),
         "tst-600m": _llama(960, 32, 15, 15, 2560, rope_theta=100_000),
         "tst-3b": _llama(2048, 36, 16, 4, 11008, rope_theta=500_000),
         "stem-350m": _llama(960, 32, 15, 5, 2560, vocab_size=32_000),
         "stem-1b": _llama(2048, 16, 32, 8, 8192, rope_theta=500_000),
     },
-    "qwen3": {
+    QWEN3: {
         "hash-moe-350m": HashMoEArgs(
             dim=960, n_layers=32, n_heads=15, n_kv_heads=5, head_dim=64, vocab_size=32_000, hidden_dim=2560
         ),
@@ -71,12 +72,15 @@ FLAVORS: dict[str, dict[str, Any]] = {
 def model_args_for(config: Config, flavors: Mapping[str, Any]) -> Any:
     """A copy of the flavor's arguments, or those of `model.from_hf`, with the config's shape."""
     model = config.model
-    if model.flavor not in flavors:
+    if model.from_hf:
+        args = pretrained.start_from_hf(config, family_of_args(next(iter(flavors.values()), None)))
+    elif model.flavor in flavors:
+        args = copy.deepcopy(flavors[model.flavor])
+    else:
         raise UsageError(
             f"model.flavor = {model.flavor!r} is not a flavor of {model.name}. "
             f"Choose from {', '.join(flavors)}."
         )
-    args = pretrained.start_from_hf(config) if model.from_hf else copy.deepcopy(flavors[model.flavor])
     is_llama = hasattr(args, "ffn_dim_multiplier")
     # The papers' flavors and Hugging Face's models state their feed-forward's width, whatever model.dim is.
     has_stated_ffn = is_llama and args.ffn_dim_multiplier == 1 / args.dim

@@ -5,14 +5,23 @@ from typing import Any
 
 from torchtitan.config import job_config as stock
 
-from torchtitan_tst.data.text.tokenizer_folder import TOKENIZER_FILES, load_encoder, resolve_tokenizer
+from torchtitan_tst.data.text.tokenizer_folder import (
+    TOKENIZER_FILES,
+    has_vocabulary,
+    load_encoder,
+    read_settings,
+    resolve_tokenizer,
+)
 from torchtitan_tst.errors import UsageError
-from torchtitan_tst.hosts.titan_toml.config import Config
-from torchtitan_tst.hosts.titan_toml.model.architecture import as_dict, from_hf_config
-from torchtitan_tst.runs.hf_config import FAMILY_OF, to_hf_config
+from torchtitan_tst.hosts.titan_toml.config import Config, run_folder
+from torchtitan_tst.hosts.titan_toml.model.architecture import as_dict, from_hf_config, is_tied
+from torchtitan_tst.hosts.titan_toml.model.pretrained_checks import check_pretrained
+from torchtitan_tst.runs.families import FAMILY_OF_HF_TYPE, Family, family_of_args
+from torchtitan_tst.runs.hf_config import to_hf_config
+from torchtitan_tst.runs.hf_weights import weight_files
 
 
-def start_from_hf(config: Config) -> Any:
+def start_from_hf(config: Config, family: Family | None) -> Any:
     """Point the run at the weights and tokenizer of `model.from_hf`. Returns its model arguments."""
     model, checkpoint = config.model, config.checkpoint
     assert model.from_hf is not None
@@ -21,11 +30,11 @@ def start_from_hf(config: Config) -> Any:
     if not checkpoint.enable:
         raise UsageError("model.from_hf needs checkpoint.enable = true, or its weights would not be loaded.")
     folder = _folder(model.from_hf)
-    args = _model_args(folder, model.name)
+    _, args = _read_config(folder, family)
     model.context_length = model.context_length or args.max_seq_len
     if model.hf_assets_path == stock.Model.hf_assets_path:
         model.hf_assets_path = str(folder)
-    elif any((folder / name).is_file() for name in TOKENIZER_FILES):
+    elif has_vocabulary(folder):
         theirs, ours = (load_encoder(path) for path in (folder, resolve_tokenizer(model.hf_assets_path)))
         if theirs.fingerprint != ours.fingerprint:
             raise UsageError(
@@ -40,50 +49,77 @@ def start_from_hf(config: Config) -> Any:
 def check_fit(config: Config, args: Any) -> None:
     """Weights of the right size load without complaint, even if the heads, norms or RoPE are another's."""
     model, checkpoint = config.model, config.checkpoint
-    if not checkpoint.initial_load_in_hf or model.name not in FAMILY_OF.values():
+    family = family_of_args(args)
+    if not (checkpoint.initial_load_in_hf and family and family.hf_types):
         return
     folder = Path(checkpoint.initial_load_path or model.hf_assets_path)
     if not (folder / "config.json").is_file():
         return
+    hf_config, stated = _read_config(folder, family)
     theirs, ours = (
-        to_hf_config(model.name, model.flavor, as_dict(each))
-        for each in (_model_args(folder, model.name), args)
+        to_hf_config(family, f"{model.name} {model.flavor}", as_dict(each)) for each in (stated, args)
     )
-    # A RoPE setting that the config spells out is how a context is extended.
+    # A RoPE setting that the config spells out is how a context is extended. A tied head can be given its own copy.
     chosen = {"rope_theta": model.rope_theta, "rope_scaling": model.rope_scaling_factor}
+    if model.tie_embeddings is False:
+        chosen["tie_word_embeddings"] = False
     for key, value in theirs.items():
         if ours.get(key) != value and chosen.get(key) is None:
             raise UsageError(
                 f"{model.from_hf or folder} has {key} = {value}, but this run's model has {ours.get(key)}. "
                 "Name it in model.from_hf, and remove model.flavor and the keys that reshape the model."
             )
+    # A restart reads its own checkpoint. TorchTitan's own way in also takes files under names of the user's choosing.
+    if not run_folder(config).saved_steps() and (model.from_hf or weight_files(folder)):
+        check_pretrained(folder, hf_config, tied=is_tied(args))
+
+
+def generation_settings(folder: Path) -> dict[str, Any]:
+    """A model's generation_config.json, or without one, what transformers takes from its config.json."""
+    if (folder / "generation_config.json").is_file():
+        return read_settings(folder, "generation_config.json")
+    from transformers import GenerationConfig
+
+    known = GenerationConfig().to_dict()
+    return {key: value for key, value in read_settings(folder, "config.json").items() if key in known}
 
 
 def _folder(name: str) -> Path:
     if (path := Path(name).expanduser()).is_dir():
         return path
+    folder = _download(name, ["config.json", "adapter_config.json", "model*.safetensors*", *TOKENIZER_FILES])
+    if not weight_files(folder):
+        _download(name, ["pytorch_model*.bin*"])
+    if absent := [str(path.relative_to(folder)) for path in weight_files(folder) if not path.is_file()]:
+        _download(name, absent)
+    return folder
+
+
+def _download(name: str, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        wanted = ["config.json", "model*.safetensors*", *TOKENIZER_FILES]
-        return Path(snapshot_download(name, allow_patterns=wanted))
+        return Path(snapshot_download(name, allow_patterns=patterns))
     except Exception as error:  # The hub client's errors have no common base.
         raise UsageError(
             f"model.from_hf = {name!r} is not a folder, and the hub did not give it: {error}"
         ) from error
 
 
-def _model_args(folder: Path, family: str) -> Any:
-    from transformers import AutoConfig, PretrainedConfig
+def _read_config(folder: Path, family: Family | None) -> tuple[Any, Any]:
+    """The folder's config as transformers reads it, and as model arguments."""
+    from huggingface_hub.errors import StrictDataclassError
+    from transformers import AutoConfig
 
     try:
-        kind = PretrainedConfig.get_config_dict(folder)[0].get("model_type")
-        if kind not in FAMILY_OF:
+        kind = read_settings(folder, "config.json").get("model_type")
+        if kind not in FAMILY_OF_HF_TYPE:
             raise UsageError(
-                f"The model_type in its config.json is {kind}, not one of {', '.join(FAMILY_OF)}."
+                f"The model_type in its config.json is {kind}, not one of {', '.join(FAMILY_OF_HF_TYPE)}."
             )
-        if FAMILY_OF[kind] != family:
-            raise UsageError(f'Set model.name = "{FAMILY_OF[kind]}".')
-        return from_hf_config(AutoConfig.from_pretrained(folder, trust_remote_code=False))
-    except (OSError, ValueError) as error:
+        if FAMILY_OF_HF_TYPE[kind] is not family:
+            raise UsageError(f'Set model.name = "{FAMILY_OF_HF_TYPE[kind].name}".')
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        return config, from_hf_config(config)
+    except (OSError, ValueError, KeyError, StrictDataclassError) as error:
         raise UsageError(f"Cannot start from {folder}. {error}") from error

@@ -1,0 +1,88 @@
+"""The weights in a Hugging Face folder, found and named as `from_pretrained` finds and names them."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from torchtitan_tst.errors import UsageError
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+# transformers takes the first of these that exists, and no other file.
+ENTRY_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_IN_BASE_MODEL = ("embed_tokens.", "layers.", "norm.")  # saved without "model." by a class that has no head
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files that transformers would read, in its order. Empty if it would find none."""
+    config = _read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    names = [named] if (named := config.get("transformers_weights")) else ENTRY_FILES
+    entry = next((folder / name for name in names if named or (folder / name).is_file()), None)
+    if entry is None:
+        return []
+    if entry.suffix != ".json":
+        return [entry]
+    if not isinstance(weight_map := _read_json(entry).get("weight_map"), dict):
+        raise UsageError(f"{entry} has no weight_map.")
+    return [folder / name for name in sorted(set(weight_map.values()))]
+
+
+def read_weights(folder: Path) -> dict[str, Tensor]:
+    """Every weight under its usual name. The files are mapped, so only what is then read takes memory.
+
+    Of a tied embedding and head, a folder may hold either or both. The result has both.
+    """
+    weights: dict[str, Tensor] = {}
+    for path in weight_files(folder):
+        for name, weight in _read_file(path).items():
+            weights.update(_as_usually_saved(name, weight))
+    if HEAD in weights and EMBEDDING not in weights and _says_tied(folder):
+        weights[EMBEDDING] = weights[HEAD]
+    elif EMBEDDING in weights and HEAD not in weights and _says_tied(folder):
+        weights[HEAD] = weights[EMBEDDING]
+    return weights
+
+
+def _says_tied(folder: Path) -> bool:
+    config = folder / "config.json"
+    return config.is_file() and bool(_read_json(config).get("tie_word_embeddings"))
+
+
+def _as_usually_saved(name: str, weight: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """transformers 5 stacks a layer's experts, and saves them so with `save_original_format=False`."""
+    name = f"model.{name}" if name.startswith(_IN_BASE_MODEL) else name
+    experts, _, projection = name.rpartition(".")
+    if not experts.endswith(".mlp.experts") or projection not in ("gate_up_proj", "down_proj"):
+        yield name, weight
+        return
+    parts = ["gate_proj", "up_proj"] if projection == "gate_up_proj" else [projection]
+    for expert, matrices in enumerate(weight):
+        for part, matrix in zip(parts, matrices.chunk(len(parts)), strict=True):
+            yield f"{experts}.{expert}.{part}.weight", matrix
+
+
+def _read_file(path: Path) -> dict[str, Tensor]:
+    try:
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except Exception as error:  # a damaged file can raise anything
+        raise UsageError(f"Cannot read {path}: {error}") from error
+
+
+def _read_json(path: Path) -> dict:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise UsageError(f"{path} does not hold a JSON object.")
+    return content
