@@ -39,15 +39,17 @@ CP = {**PLAIN_ATTENTION, "parallelism.context_parallel_degree": 2}
 EP = {"parallelism.expert_parallel_degree": 2}
 HOST = {"stem.placement": "host"}
 ONCE = {"speed.reduce_once": True, "speed.head_chunk": 5}
+COMPILED = {"compile.enable": True, "compile.backend": "aot_eager"}
 INDUCTOR = {"compile.enable": True, "training.local_batch_size": 4}  # enough positions to join Q, K and V
 LAYOUTS = {
     "no-accumulation": (1, {"training.local_batch_size": 8, "activation_checkpoint.mode": "none"}),
     "op-checkpointing": (1, {"activation_checkpoint.selective_ac_option": "op"}),
     "fsdp": (2, {}),
     "fsdp-resharding": (2, {"parallelism.fsdp_reshard_after_forward": "always"}),
-    "fsdp-compiled": (2, {"compile.enable": True, "compile.backend": "aot_eager"}),
+    "fsdp-compiled": (2, COMPILED),
     "inductor": (2, INDUCTOR),
     "inductor-tp": (2, {**INDUCTOR, **TP}),
+    "tp-compiled": (2, {**TP, **COMPILED, "activation_checkpoint.mode": "none"}),
     "fsdp4": (4, {}),
     "reduce-once": (2, ONCE),
     "reduce-once-whole": (2, {**ONCE, "parallelism.fsdp_reshard_after_forward": "never"}),
@@ -89,7 +91,7 @@ SLOW = {
     "tied-qwen": "fsdp-resharding fsdp-compiled ddp hsdp tp tp-fsdp cp",
     "stem": "no-accumulation fsdp4 tp cp-fsdp host-hsdp reduce-once reduce-once-hsdp reduce-once-tp inductor",
     "stem-next-token": "hsdp host",
-    "stem-gate": "tp",
+    "stem-gate": "tp tp-compiled",
     "stem-add-tied": "tp-fsdp",
     "qwen-moe": "fsdp fsdp-compiled ddp tp ep-tp reduce-once-ep",
     "hash-moe": "no-accumulation op-checkpointing fsdp-compiled",

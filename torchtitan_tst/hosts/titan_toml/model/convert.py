@@ -14,7 +14,7 @@ from torchtitan_tst.errors import UsageError
 from torchtitan_tst.hosts.titan_toml.fixes import cpu
 from torchtitan_tst.hosts.titan_toml.model.by_token import ByToken
 from torchtitan_tst.superposition.modules import BagEmbedding, Head
-from torchtitan_tst.torch_internals import allow_recompiles, become, mix_in, remove_forward_hooks
+from torchtitan_tst.torch_internals import allow_recompiles, become, mix_in, not_a_view, remove_forward_hooks
 
 
 class BagModel(nn.Module):
@@ -94,7 +94,11 @@ def missing_projections_allowed() -> Iterator[None]:
 
 
 def adapt_to_layout(model: Any) -> None:
-    """Undo what TorchTitan's parallelism assumes of a head that returns logits."""
+    """Undo what TorchTitan's parallelism assumes of a head that returns logits, and add the hooks that come last."""
+    if model.tok_embeddings is not None:
+        # Under tensor parallelism the embedding returns a collective that is still in flight. From torch 2.13, a
+        # compiled block's backward pass fails on such an input. A new tensor on its memory waits for it.
+        model.tok_embeddings.register_forward_hook(lambda module, ids, output: not_a_view(output))
     if (head := model.output) is not None:
         # The loss reads the weight after the forward pass has ended.
         for owner in (head, *head.tied_to):
