@@ -141,3 +141,10 @@ def test_bf16_stays_near_fp32(train, nproc):
     run = train({**settings, "training.mixed_precision_param": "bfloat16"}, nproc=nproc)
     run.assert_close_to(train.once(settings), rel=0.05)
     assert run.column("loss") != train.once(settings).column("loss")
+
+
+@pytest.mark.slow
+def test_tables_follow_the_configs_settings_and_not_a_parameter_groups(train):
+    own = {"job.custom_config_module": "tests.titan.own_groups", "model.name": "own_groups"}
+    run = train({**MODELS["stem"], **own, "checkpoint.enable": False})
+    assert run.column("loss") == train.once(MODELS["stem"]).column("loss")

@@ -45,15 +45,16 @@ def _table_state(module: TableModule) -> dict[str, Any]:
 def attach(optimizers: OptimizersContainer, module: TableModule, run: Run) -> Callable[[], dict[str, float]]:
     """Have each optimizer step update the tables too. Returns the source of their metrics."""
     mix_in(optimizers, _WithTables).table_module = module
-    config, tables = run.config, module.tables
+    config, section, tables = run.config, run.config.stem, module.tables
+    decay = config.optimizer.weight_decay if section.weight_decay is None else section.weight_decay
     steps_left = config.training.steps - run.start.step
     norm = torch.zeros(())
 
     def step(*args: Any) -> None:
         nonlocal steps_left, norm
-        backbone, section = next(iter(optimizers)).param_groups[0], config.stem
-        decay = backbone["weight_decay"] if section.weight_decay is None else section.weight_decay
-        tables.step(backbone["lr"] * section.lr_scale, decay, config.training.max_norm)
+        tables.step(
+            _scheduled_lr(optimizers, config.optimizer.lr) * section.lr_scale, decay, config.training.max_norm
+        )
         # TorchTitan waits for the device before it logs, so this copy needs no wait of its own.
         norm = tables.last_norm.to("cpu", non_blocking=True)
         steps_left -= 1
@@ -65,6 +66,12 @@ def attach(optimizers: OptimizersContainer, module: TableModule, run: Run) -> Ca
         saved = run.origin.saved
         module.after_load = lambda: _settle_and_forget(module, saved)
     return lambda: {"table_grad_norm": norm.item()}
+
+
+def _scheduled_lr(optimizers: OptimizersContainer, peak: float) -> float:
+    """`peak` times the present factor of the schedule. All groups share that factor, but a frozen one hides it."""
+    group = max(next(iter(optimizers)).param_groups, key=lambda group: group["initial_lr"])
+    return group["lr"] * (peak / (group["initial_lr"] or 1))
 
 
 def _settle_and_forget(module: TableModule, saved: SavedState) -> None:
