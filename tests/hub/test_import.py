@@ -198,6 +198,17 @@ def test_the_head_of_a_config_that_says_it_is_tied_is_never_dropped(save, start,
     assert not plan(start["config"], {"model.tie_embeddings": "False"}).run.model_args.enable_weight_tying
 
 
+def test_an_index_that_torchtitan_cannot_read_is_refused_with_a_way_round(save, start, assets, tmp_path):
+    save()
+    change_weights(tmp_path / "hf", lambda weights: None)
+    index = {"metadata": {}, "weight_map": {NORM: "model.safetensors"}}
+    (tmp_path / "hf/model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(UsageError, match=r"has no number.*model\.hf_assets_path"):
+        plan(start["config"])
+    run = plan(start["config"], {"model.hf_assets_path": assets / "tokenizer"}).run
+    assert run.spec.state_dict_adapter(run.model_args, run.config.model.hf_assets_path)
+
+
 def test_generation_settings_may_stand_in_the_models_config(save, tmp_path):
     save()
     (tmp_path / "hf/generation_config.json").unlink()

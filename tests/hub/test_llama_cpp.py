@@ -36,7 +36,9 @@ def in_llama_cpp(folder, *flags):
     plain = ["-no-cnv", "--no-display-prompt", "--verbose-prompt"]
     done = run(BINARY, "-m", gguf, "-p", PROMPT, "-n", NEW_TOKENS, *exact, *plain, *flags)
     gguf.unlink()
-    return [int(token) for token in re.findall(r"(\d+) -> '", done.stderr)], done.stdout.rstrip()
+    return [
+        int(token) for token in re.findall(r"(\d+) -> '", done.stderr)
+    ], done.stdout.rstrip().removesuffix("[end of text]").rstrip()
 
 
 def in_transformers(folder):

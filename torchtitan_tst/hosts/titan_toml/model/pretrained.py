@@ -40,6 +40,7 @@ def start_from_hf(config: Config, family: Family | None) -> Any:
             raise UsageError(
                 f"model.hf_assets_path is not the tokenizer of {model.from_hf}. Remove the setting."
             )
+    _check_index(Path(model.hf_assets_path))
     if not checkpoint.initial_load_path:  # otherwise this is a branch of a run that started there
         checkpoint.initial_load_path = str(folder)
         checkpoint.initial_load_in_hf = checkpoint.initial_load_model_only = True
@@ -82,6 +83,17 @@ def generation_settings(folder: Path) -> dict[str, Any]:
 
     known = GenerationConfig().to_dict()
     return {key: value for key, value in read_settings(folder, "config.json").items() if key in known}
+
+
+def _check_index(assets: Path) -> None:
+    """TorchTitan reads a number out of each file name in an index beside the tokenizer, and crashes without one."""
+    index = "model.safetensors.index.json"
+    for name in read_settings(assets, index).get("weight_map", {}).values():
+        if not any(map(str.isdigit, name)):
+            raise UsageError(
+                f"TorchTitan cannot read {assets / index}, since {name} has no number. Copy the tokenizer's files to "
+                "another folder, and name that in model.hf_assets_path."
+            )
 
 
 def _folder(name: str) -> Path:
