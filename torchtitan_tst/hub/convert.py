@@ -77,10 +77,8 @@ def _generation_config(
     stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
     if markers.end is not None and markers.end not in stops:
         settings["eos_token_id"] = [*stops, markers.end] if stops else markers.end
-    if tokenizer.start:  # generating without a prompt begins with this one
-        settings["bos_token_id"] = tokenizer.start[0]
-    elif not pretrained:
-        settings["bos_token_id"] = markers.start[0] if markers.start else markers.end
+    if not pretrained:  # generating without a prompt begins with this token
+        settings["bos_token_id"] = next(iter([*tokenizer.start, *markers.start]), markers.end)
     return settings
 
 
