@@ -21,6 +21,7 @@ def tst(*args, **how):
     ("code", "absent"),
     [
         ("import sys, torchtitan_tst.cli as cli; sys.argv[1:] = ['--help']; cli.main()", "torch"),
+        ("import sys, torchtitan_tst.cli.slurm, torchtitan_tst.cli.train", "torch"),
         ("import sys; from torchtitan_tst import bag_cross_entropy, bag_embedding, fold", "torchtitan"),
     ],
 )
@@ -65,6 +66,8 @@ def test_demo_when_installed_outside_the_checkout(tmp_path, source):
     run(*pip, "install", "--no-deps", "--target", tmp_path / "site", package)
     python = ["env", f"PYTHONPATH={tmp_path / 'site'}", sys.executable]
     assert str(tmp_path) in run(*python, "-c", "import torchtitan_tst as t; print(t.__file__)", cwd=tmp_path)
+    script = run(*python, tmp_path / "site/bin/tst", "slurm", "--script", cwd=tmp_path)
+    assert script == (ROOT / "launch/slurm.sbatch").read_text()
     check_demo(
         run(*python, tmp_path / "site/bin/tst", "demo", "--steps", "20", cwd=tmp_path), tmp_path / "tst-demo"
     )

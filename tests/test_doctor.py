@@ -3,7 +3,7 @@ import os
 import pytest
 
 from tests.test_commands import tst
-from torchtitan_tst.doctor import probe
+from torchtitan_tst.doctor import probe, training
 from torchtitan_tst.doctor.finding import KERNELS, VERSIONS, Finding, findings_in
 from torchtitan_tst.doctor.report import sum_up
 from torchtitan_tst.errors import UsageError
@@ -27,6 +27,14 @@ def test_a_gpu_that_torch_cannot_use_fails_the_check(tmp_path, monkeypatch):
     assert (
         "ok      Dump folder" in shown and "skipped Training" in shown and any(tmp_path.glob("*/probe.log"))
     )
+
+
+@pytest.mark.slow
+def test_a_refused_run_is_reported_in_its_own_words(tmp_path, monkeypatch):
+    monkeypatch.setitem(training.SETTINGS, "superposition.bag_size", 0)
+    finding = training.check_training(tmp_path, 1)
+    assert finding.state == "FAILED"
+    assert finding.detail.startswith("The unbroken run failed: superposition.bag_size")
 
 
 def test_a_folder_that_a_machine_does_not_share_is_named(tmp_path, monkeypatch):

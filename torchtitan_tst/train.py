@@ -1,15 +1,17 @@
 """`torchrun -m torchtitan_tst.train --job.config_file run.toml`, with TorchTitan's own arguments."""
 
+import gc
 import os
-import signal
 import sys
+from dataclasses import replace
 
 from torchtitan_tst.errors import UsageError, exit_with
 from torchtitan_tst.runs import stop
+from torchtitan_tst.runs.ending import ENDING_FILE
 
 
 def main(args: list[str]) -> None:
-    """Train as one rank. The first rank then scores the finished model, if `[evaluation]` asks for that."""
+    """Train as one rank. If `[evaluation]` asks for scores, our launcher makes them, or else the first rank."""
     stop.listen()  # before the imports below, which take seconds
 
     from torchtitan_tst import plugin  # noqa: F401
@@ -17,20 +19,40 @@ def main(args: list[str]) -> None:
     from torchtitan_tst.hosts.titan_toml import entry
     from torchtitan_tst.hosts.titan_toml.config import load_config, run_folder
 
+    is_first = os.environ.get("RANK", "0") == "0"
     try:
         config = load_config(args)
-        evaluates = config.evaluation.tasks and os.environ.get("RANK", "0") == "0"
-        if evaluates:
+        if config.evaluation.tasks and is_first:
             after_training.check(config.evaluation)
-        if entry.train(config) and evaluates:
-            for number in stop.stop_signals():  # nothing is left to save
-                signal.signal(number, signal.SIG_DFL)
-            tables = config.stem.placement if config.stem.layers else "device"
-            after_training.evaluate_run(
-                run_folder(config), config.evaluation, tables, wandb=config.metrics.enable_wandb
-            )
+        ending = entry.train(config)
     except UsageError as error:
         exit_with(error)
+    if ending.finished and is_first:
+        tables = config.stem.placement if config.stem.layers else "device"
+        scoring = after_training.scoring_command(
+            run_folder(config), config.evaluation, tables, wandb=config.metrics.enable_wandb
+        )
+        ending = replace(ending, scoring=scoring)
+    if is_first:
+        ending.tell_launcher()
+    if ending.scoring and ENDING_FILE not in os.environ:
+        _score_under_torchrun(ending.scoring)
+
+
+def _score_under_torchrun(command: list[str]) -> None:
+    """The other ranks exit meanwhile. Other machines cannot: torchrun keeps them until this rank has ended."""
+    import torch
+
+    from torchtitan_tst.evaluation import after_training
+
+    if os.environ.get("WORLD_SIZE") != os.environ.get("LOCAL_WORLD_SIZE"):
+        after_training.say_unscored(command, "torchrun would keep the other machines waiting for them")
+    elif stop.signalled.is_set():
+        after_training.say_unscored(command, "it was asked to stop")
+    else:
+        gc.collect()  # the trainer still holds the device's memory
+        torch.cuda.empty_cache()
+        after_training.score(command)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.runs import Result, wait_until
-from tests.test_slurm import slurm  # noqa: F401
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.studies.report.outcome import read_outcome, read_outcomes
 from torchtitan_tst.studies.slurm import chains
@@ -178,20 +177,3 @@ def test_a_run_that_fails_is_named_and_the_others_finish(sweep_file, tmp_path):
     done = subprocess.run([*TST, "sweep", file, "--out", tmp_path / "runs"], capture_output=True, text=True)
     assert done.returncode == 1 and "not finite" in done.stdout and "1 of 2 runs" in done.stderr
     assert [run.finished for run in read_outcomes([tmp_path / "runs"])] == [True, False]
-
-
-@pytest.mark.slurm
-def test_an_array_saves_requeues_and_finishes(slurm, sweep_file, train, tmp_path):  # noqa: F811
-    out = tmp_path / "a sweep; it's $(odd)\n#SBATCH --oops"
-    subprocess.run([*TST, "sweep", sweep_file(RATIOS), "--out", out, "--slurm", "--nproc=1"], check=True)
-    job = slurm("sbatch", "--parsable", *out.glob("slurm/*.sbatch"))
-
-    def state():
-        return slurm("squeue", "--noheader", "--states=all", "--jobs", job, "--format=%T")
-
-    wait_until(lambda: any(len(Result(path).lines) > 2 for path in out.glob("run-*")))
-    slurm("scancel", "--batch", "--signal=USR1", job)
-    wait_until(lambda: state() == "PENDING")
-    wait_until(lambda: state() == "COMPLETED", 400)
-    (branch,) = map(Result, out.glob("run-ratio=0.5*"))
-    assert branch.curves == train({"training.steps": 60, "superposition.steps": 30}).curves[6:]

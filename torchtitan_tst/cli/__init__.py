@@ -12,6 +12,7 @@ COMMANDS = {
     "plan": "Check a config, and show what its run will need",
     "tune": "Time a config's speed settings on this hardware, and write the fastest",
     "train": "Train from a TOML file on this machine",
+    "slurm": "Print the SLURM batch script, or train as its body",
     "sweep": "Train a grid of runs and their baselines, here or as a SLURM array",
     "report": "Compare runs at equal FLOPs, equal data and equal loss",
     "export": "Write a run's model as a Hugging Face folder",

@@ -8,6 +8,7 @@ from pathlib import Path
 import tyro
 
 from torchtitan_tst.errors import UsageError
+from torchtitan_tst.runs.slurm import max_array_tasks
 from torchtitan_tst.studies import slurm
 from torchtitan_tst.studies.sweep.queue import Job, Queue
 
@@ -62,9 +63,10 @@ def main(args: list[str]) -> None:
         _show(jobs)
         if options.dry_run:
             return
-        if options.slurm and (tasks := slurm.chains(jobs)):
-            script = shlex.quote(str(slurm.write_array(tasks, nproc, out)))
-            print(f"Submit it, with your cluster's flags:\n  sbatch --gpus-per-node={nproc} {script}")
+        if options.slurm and (chains := slurm.chains(jobs)):
+            script = slurm.write_array(slurm.share_out(chains, max_array_tasks()), nproc, out)
+            asks = [f"--gpus-per-node={nproc}", f"--cpus-per-task={slurm.CORES_PER_RANK * nproc}"]
+            print(f"Submit it, with your cluster's flags:\n  {shlex.join(['sbatch', *asks, str(script)])}")
         elif left := Queue(jobs, options.jobs, nproc, gpus).run():
             raise UsageError(f"{len(left)} of {len(jobs)} runs are unfinished. The same command goes on.")
     except OSError as error:
@@ -78,6 +80,8 @@ def _show(jobs: list[Job]) -> None:
         done = job.last_step()
         if job.is_finished():
             state = "finished"
+        elif job.is_trained():
+            state = "to score"
         else:
             state = f"continue from {done:,}" if done else f"branch at {job.start:,}" if job.start else "new"
             to_do += job.steps - (done or job.start)

@@ -1,5 +1,6 @@
 """`tst train run.toml [--nproc N] [--section.key value ...]`"""
 
+import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import tyro
 
 from torchtitan_tst.errors import UsageError
+from torchtitan_tst.evaluation import after_training
 from torchtitan_tst.runs.launch import ONE_MACHINE, launch
 
 
@@ -23,11 +25,14 @@ class Train:
     nnodes: int = 1
     """Machines in the run. Give the command on each."""
 
-    node_rank: int = 0
-    """This machine's number, from 0."""
+    node_rank: int | None = None
+    """This machine's number, from 0. Unset: srun's number for it, or 0."""
 
     master: str | None = None
     """HOST:PORT on machine 0, where the machines meet."""
+
+    score: bool = True
+    """Carry out [evaluation] when the run has finished. Machine 0 does it, after all ranks have exited."""
 
 
 def main(args: list[str]) -> None:
@@ -37,6 +42,8 @@ def main(args: list[str]) -> None:
         raise UsageError(f"There is no config file {options.config}.")
     if options.nproc is not None and options.nproc < 1:
         raise UsageError("--nproc must be at least 1.")
+    if options.node_rank is None:
+        options.node_rank = int(os.environ.get("SLURM_NODEID", 0)) if options.nnodes > 1 else 0
     if not 0 <= options.node_rank < options.nnodes or (options.nnodes > 1 and not options.master):
         raise UsageError("Several machines need --master HOST:PORT, and each a --node-rank below --nnodes.")
     machines = (
@@ -50,4 +57,9 @@ def main(args: list[str]) -> None:
             pass
     except UsageError as error:
         sys.exit(f"error: {error}")  # as a rank says it under plain torchrun
+    if options.score and process.ending and (command := process.ending.scoring):
+        if process.asked_to_stop:
+            after_training.say_unscored(command, "it was asked to stop")
+        else:
+            after_training.score(command)
     sys.exit(process.returncode)

@@ -18,7 +18,7 @@ from torchtitan_tst.doctor.finding import (
     Finding,
     findings_in,
 )
-from torchtitan_tst.doctor.training import check_training, first_error
+from torchtitan_tst.doctor.training import check_training
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.runs.allocation import in_allocation, run_on_all_ranks
 from torchtitan_tst.runs.launch import count_gpus
@@ -45,9 +45,10 @@ def examine(dump_folder: Path, nproc: int | None) -> bool:
     status = None
     with suppress(KeyboardInterrupt):  # what the ranks have found so far is still worth showing
         status = run_on_all_ranks(probe.__name__, [str(folder)], nproc, folder / "probe.log", PROBE_SECONDS)
-    log = (folder / "probe.log").read_text(errors="replace")
-    found = findings_in(log)
-    silence = "it hung, or was interrupted" if status is None else first_error(log) if status else None
+    found = findings_in((folder / "probe.log").read_text(errors="replace"))
+    silence = f"it exited with {status}. See probe.log." if status else None
+    if status is None:
+        silence = "it hung, or was interrupted"
     report = [sum_up(check, found, silence) for check in (VERSIONS, DEVICES, FOLDER, KERNELS, COLLECTIVES)]
     if all(finding.state == "ok" for finding in report):
         print("Training a tiny model, stopping it and resuming it.", flush=True)

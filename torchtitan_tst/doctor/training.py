@@ -65,17 +65,11 @@ def _train(folder: Path, nproc: int | None, name: str, module: str) -> list[floa
         "data.train": folder / "tokens.npy",
     }
     flags, log = [f"--{key}={value}" for key, value in (SETTINGS | paths).items()], folder / f"{name}.log"
-    status = run_on_all_ranks("torchtitan_tst.train", flags, nproc, log, SECONDS)
+    error_file = folder / f"{name}.error"
+    status = run_on_all_ranks("torchtitan_tst.train", flags, nproc, log, SECONDS, error_file)
     if status is None:
         raise UsageError(f"The {name} run hung for {SECONDS} seconds.")
     if status:
-        raise UsageError(f"The {name} run failed: {first_error(log.read_text(errors='replace'))}")
+        cause = error_file.read_text() if error_file.exists() else f"it exited with {status}. See {log.name}."
+        raise UsageError(f"The {name} run failed: {cause}")
     return [line["loss"] for line in read_metrics(folder / name)]
-
-
-def first_error(log: str) -> str:
-    """The line of a job's output that most likely says why it failed."""
-    lines = [line.strip() for line in log.splitlines() if line.strip()]
-    return next((line for line in lines if "error: " in line.lower()), lines[-1] if lines else "no output")[
-        :600
-    ]

@@ -1,40 +1,69 @@
-"""The `[evaluation]` section: checked before a run starts, and carried out when it ends."""
+"""The `[evaluation]` section: checked before a run starts, and carried out when it ends.
 
-import gc
+Scoring is a `tst eval` process of its own, so no crash in it can make a finished run look failed.
+"""
+
+import shlex
+import signal
+import subprocess
+import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING
 
-import torch
-
-from torchtitan_tst.errors import UsageError
-from torchtitan_tst.evaluation.evaluate import evaluate, find_tasks
-from torchtitan_tst.hub.options import Loading
+from torchtitan_tst.runs import stop
 from torchtitan_tst.runs.folder import RunFolder
-from torchtitan_tst.runs.sections import Evaluation
+
+if TYPE_CHECKING:  # it imports torch, and a launcher must be listening for signals sooner than that
+    from torchtitan_tst.runs.sections import Evaluation
 
 
-def check(section: Evaluation) -> None:
+def check(section: "Evaluation") -> None:
     """A misspelled task should not wait for the end of the run."""
+    from torchtitan_tst.evaluation.evaluate import find_tasks
+
     find_tasks(section.tasks, Path(section.data_dir) if section.data_dir else None)
 
 
-def evaluate_run(
-    folder: RunFolder, section: Evaluation, tables: Literal["device", "host"], *, wandb: bool
-) -> None:
-    """Score the last checkpoint, unless an earlier launch has."""
-    if max(folder.saved_steps()) in folder.score_files():
-        return
-    gc.collect()  # the trainer still holds the device's memory
-    torch.cuda.empty_cache()
-    options: dict[str, Any] = asdict(section) | {
-        "data_dir": Path(section.data_dir) if section.data_dir else None
+def scoring_command(folder: RunFolder, section: "Evaluation", tables: str, *, wandb: bool) -> list[str]:
+    """The command that scores the last checkpoint. It is empty if there is none, or it has its scores."""
+    saved = folder.saved_steps()
+    if not section.tasks or not saved or max(saved) in folder.score_files():
+        return []
+    options = asdict(section) | {
+        "tasks": ",".join(section.tasks),
+        "data_dir": Path(section.data_dir).absolute() if section.data_dir else None,
+        "tables": tables,
     }
-    try:
-        evaluate(
-            folder.path, loading=Loading(tables=tables), wandb=wandb and bool(folder.wandb_run()), **options
-        )
-    except UsageError as error:
-        raise UsageError(
-            f"The run has finished and is saved, but `tst eval {folder.path}` failed: {error}"
-        ) from error
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items() if value is not None]
+    if wandb and folder.wandb_run():
+        flags.append("--wandb")
+    return ["tst", "eval", str(folder.path.absolute()), *flags]
+
+
+def score(command: list[str], seconds: float | None = None) -> None:
+    """Run `scoring_command`'s command until it ends, a signal comes or `seconds` pass. A failure is only reported."""
+    print(f"The run has finished and is saved. Scoring it: {shlex.join(command)}", flush=True)
+    process = subprocess.Popen(
+        [sys.executable, "-m", "torchtitan_tst", *command[1:]],
+        preexec_fn=lambda: stop.signal_when_parent_dies(signal.SIGKILL),
+    )
+    signals = [number for number in stop.SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+    with process, stop.handling(signals, lambda *args: process.terminate()):
+        try:
+            if code := process.wait(seconds):
+                how = f"was ended by signal {-code}" if code < 0 else f"failed with status {code}"
+                say_unscored(command, f"scoring {how}")
+        except subprocess.TimeoutExpired:
+            process.kill()
+            say_unscored(command, "the job's time ran out")
+
+
+def say_unscored(command: list[str], why: str) -> None:
+    """Tell the user that the scores are missing, and how to get them."""
+    print(
+        f"warning: The run has finished and is saved, but it has no scores: {why}. To score it:\n"
+        f"  {shlex.join(command)}",
+        file=sys.stderr,
+        flush=True,
+    )

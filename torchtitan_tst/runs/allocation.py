@@ -7,6 +7,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from torchtitan_tst.errors import ERROR_FILE
+from torchtitan_tst.runs import slurm
 from torchtitan_tst.runs.launch import ONE_MACHINE, cores_per_rank, default_ranks
 
 FIRST_SPECIAL_STEP = 0xFFFFFFF0  # SLURM numbers the batch script's and salloc's shells from here, or below 0
@@ -26,22 +28,28 @@ def interrupt_on_signals() -> None:
 
 
 def run_on_all_ranks(
-    module: str, args: Sequence[str], nproc: int | None, log: Path, seconds: float | None
+    module: str,
+    args: Sequence[str],
+    nproc: int | None,
+    log: Path,
+    seconds: float | None,
+    error_file: Path | None = None,
 ) -> int | None:
     """Run `python -m module args` under torchrun, with `nproc` ranks a machine or else one a GPU.
 
-    Returns the exit status, or None if the job was ended for taking more than `seconds`.
+    Returns the exit status, or None if the job was ended for taking more than `seconds`. A rank that ends with a
+    `UsageError` writes it in `error_file`, if one is given.
     """
-    nodes = os.environ["SLURM_JOB_NUM_NODES"] if in_allocation() else "1"
-    command = [sys.executable, "-m", __name__, nodes, str(nproc or 0), "-m", module, *args]
+    nodes = slurm.node_count() if in_allocation() else 1
+    command = [sys.executable, "-m", __name__, str(nodes), str(nproc or 0), "-m", module, *args]
     if in_allocation():
-        # A step gets only one core a task unless it asks, and some allocations do not say how many there are.
-        cores = [f"--cpus-per-task={count}"] if (count := os.environ.get("SLURM_CPUS_ON_NODE")) else []
-        one_a_node = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", *cores]
-        command = ["srun", *one_a_node, "--kill-on-bad-exit", *command]
+        command = [*slurm.srun_on_each_node(), *command]
+    environment = os.environ | ({ERROR_FILE: str(error_file)} if error_file else {})
     with (
         log.open("w") as output,
-        subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.STDOUT) as job,
+        subprocess.Popen(
+            command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.STDOUT
+        ) as job,
     ):
         try:
             return job.wait(seconds)
@@ -55,12 +63,10 @@ def _become_torchrun(nodes: int, nproc: int, args: list[str]) -> None:
     """This part runs on each machine, which alone knows its GPUs and cores."""
     nproc, rendezvous = nproc or default_ranks(), list(ONE_MACHINE)
     if nodes > 1:
-        hosts = subprocess.check_output(["scontrol", "show", "hostnames"], text=True).split()
-        port = 20000 + (int(os.environ["SLURM_JOB_ID"]) + int(os.environ["SLURM_STEP_ID"])) % 10000
         rendezvous = [
             f"--nnodes={nodes}",
             f"--node-rank={os.environ['SLURM_NODEID']}",
-            f"--rdzv-endpoint={hosts[0]}:{port}",
+            f"--rdzv-endpoint={slurm.meeting_point()}",
         ]
     os.environ.setdefault("OMP_NUM_THREADS", str(cores_per_rank(nproc)))
     torchrun = [sys.executable, "-m", "torch.distributed.run", *rendezvous, f"--nproc-per-node={nproc}"]

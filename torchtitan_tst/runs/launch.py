@@ -11,20 +11,31 @@ from pathlib import Path
 from typing import Any
 
 from torchtitan_tst.errors import ERROR_FILE, UsageError
-from torchtitan_tst.runs.stop import SIGNALS, signal_when_parent_dies, stop_signals
+from torchtitan_tst.runs.ending import ENDING_FILE, Ending
+from torchtitan_tst.runs.stop import SIGNALS, STOP_FILE, handling, signal_when_parent_dies, stop_signals
 
 ONE_MACHINE = ("--standalone", "--local-addr=127.0.0.1")
+
+
+class Torchrun(subprocess.Popen[Any]):
+    """The torchrun process of `launch`, which fills in the rest when it has ended."""
+
+    ending: Ending | None = None  # the first rank's, and so None on other machines
+    asked_to_stop = False
 
 
 @contextmanager
 def launch(
     args: list[str], nproc: int | None, rendezvous: Sequence[str] = ONE_MACHINE, **popen: Any
-) -> Iterator[subprocess.Popen[Any]]:
+) -> Iterator[Torchrun]:
     """Run `torchtitan_tst.train` on `nproc` ranks, by default one a GPU, and wait for it at the end.
 
     torchrun kills its workers 30 seconds after a signal. So it is made deaf to them, and a signal to this
     process becomes a stop file, which gives the run as long as its save takes. A second Ctrl-C ends it at once.
     If a rank failed with a `UsageError`, that is raised here.
+
+    The ranks and their launcher speak through three files. A batch job or a sweep that starts `tst train` may name
+    any of them in the environment, to stop the run or to learn how it ended.
     """
     nproc = nproc or default_ranks()
     torchrun = [
@@ -35,11 +46,11 @@ def launch(
         *rendezvous,
     ]
     command = [*torchrun, f"--nproc-per-node={nproc}", "-m", "torchtitan_tst.train", *args]
-    threads = cores_per_rank(nproc)
     with tempfile.TemporaryDirectory() as folder:
-        stop_file = Path(os.environ.get("TST_STOP_FILE") or Path(folder, "stop"))
-        environment = {"OMP_NUM_THREADS": str(threads), **os.environ, "TST_STOP_FILE": str(stop_file)}
-        environment[ERROR_FILE] = str(error_file := Path(folder, "error"))
+        names = (STOP_FILE, ERROR_FILE, ENDING_FILE)
+        files = {name: os.environ.get(name) or os.path.join(folder, name) for name in names}
+        stop_file, error_file, ending_file = map(Path, files.values())
+        environment = {"OMP_NUM_THREADS": str(cores_per_rank(nproc)), **os.environ, **files}
 
         def stop(number: int, frame: object) -> None:
             if number == signal.SIGINT and stop_file.exists():
@@ -49,19 +60,18 @@ def launch(
                 with suppress(OSError):  # the signal may have come from a terminal that closed
                     print("Saving and stopping after this step. Ctrl-C stops at once.", file=sys.stderr)
 
-        handlers = {number: signal.signal(number, stop) for number in stop_signals()}
-        process = subprocess.Popen(command, env=environment, preexec_fn=_shield, **popen)
-        try:
-            yield process
-        except BaseException:
-            stop_file.touch()
-            raise
-        finally:
-            process.wait()
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
+        with handling(stop_signals(), stop):
+            process = Torchrun(command, env=environment, preexec_fn=_shield, **popen)
+            try:
+                yield process
+            except BaseException:
+                stop_file.touch()
+                raise
+            finally:
+                process.wait()
         if error_file.exists():
             raise UsageError(error_file.read_text())
+        process.ending, process.asked_to_stop = Ending.read(ending_file), stop_file.exists()
 
 
 def cores_per_rank(ranks_here: int) -> int:

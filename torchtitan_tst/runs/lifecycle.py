@@ -26,6 +26,7 @@ from torchtitan_tst.data.text.tokenizer_folder import copy_tokenizer
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.runs import lock, stop
 from torchtitan_tst.runs.description import Description, Launch, changes_between
+from torchtitan_tst.runs.ending import Ending
 from torchtitan_tst.runs.folder import TOKENIZER, RunFolder, is_complete
 from torchtitan_tst.runs.origin import Origin
 
@@ -69,6 +70,7 @@ class Lifecycle:
         )
         self.at_switch: list[Callable[[], None]] = []
         self.stopping = False
+        self._stopped_by_user = False
         self._writes_folder = dist.get_rank() == 0 and not read_only
         self._description: Description | None = None  # what `claim` recorded, which each checkpoint repeats
         self._own_error: UsageError | None = None  # from `fail_after_saving` on this rank
@@ -160,11 +162,10 @@ class Lifecycle:
     def close(self, step: int) -> None:
         """Call it after the last save has ended. Raises the error of any rank's `fail_after_saving`."""
         self.end_saves()
-        if self.stopping and first_on_host():
-            if not self.read_only:  # or the file may be meant for a job that is training there
-                self.folder.stop_file.unlink(missing_ok=True)
-            then = "The same command goes on from there." if self.saves else "Nothing was saved."
-            if not self._agreed_error:
+        if self.stopping:
+            self._stopped_by_user = self._take_stop_file()
+            if first_on_host() and not self._agreed_error:
+                then = "The same command goes on from there." if self.saves else "Nothing was saved."
                 logger.info(f"Stopped on request after step {step}. {then}")
         if self._lock:
             self._lock.close()
@@ -176,6 +177,24 @@ class Lifecycle:
                 outcome = f"The run in {self.folder.path} stopped before step {step + 1}."
             then = " The same command goes on from there." if self.saves else ""
             raise UsageError(f"{self._agreed_error} {outcome}{then}")
+
+    def ending(self, step: int, last_step: int) -> Ending:
+        """How this launch ended, once `close` has returned."""
+        finished = step >= last_step
+        return Ending(
+            finished=finished,
+            interrupted=self.stopping and not (finished or self._stopped_by_user),
+            advanced=self.saves and step > self.start_step,
+        )
+
+    def _take_stop_file(self) -> bool:
+        """Remove the user's stop file. Returns whether any machine saw one, even one made during the save."""
+        seen = first_on_host() and self.folder.stop_file.exists()
+        if seen and not self.read_only:  # or the file may be meant for a job that is training there
+            self.folder.stop_file.unlink(missing_ok=True)
+        seen_anywhere = torch.tensor(int(seen), device=self.device)
+        dist.all_reduce(seen_anywhere, dist.ReduceOp.MAX)
+        return bool(seen_anywhere)
 
     def _latest(self) -> str:
         steps = self.folder.saved_steps()

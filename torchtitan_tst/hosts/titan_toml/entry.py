@@ -14,6 +14,7 @@ from torchtitan_tst.errors import UsageError, exit_with
 from torchtitan_tst.hosts.titan_toml import checks, registry
 from torchtitan_tst.hosts.titan_toml.config import Config, OurManager, resolve_implied, run_folder
 from torchtitan_tst.runs import stop
+from torchtitan_tst.runs.ending import Ending
 from torchtitan_tst.runs.lifecycle import first_on_host
 from torchtitan_tst.runs.origin import finished_step
 
@@ -72,8 +73,8 @@ def has_steps_left(config: Config) -> bool:
     return True
 
 
-def train(config: Config) -> bool:
-    """Our entry point's training. Returns whether the run has reached its last step, now or earlier."""
+def train(config: Config) -> Ending:
+    """Our entry point's training."""
     from torchtitan.train import Trainer  # which is `__main__` under TorchTitan's entry point
 
     init_logger()
@@ -83,11 +84,11 @@ def train(config: Config) -> bool:
         raise UsageError("Start this module with torchrun, or use `tst train`.")
     registry.extended_spec(config)
     if not has_steps_left(config):
-        return True
+        return Ending(finished=True)
     with closing(Trainer(config)) as trainer:
         if config.checkpoint.create_seed_checkpoint:
             trainer.checkpointer.save(curr_step=0, last_step=True)
         else:
             trainer.train()
     dist.destroy_process_group()
-    return trainer.step >= config.training.steps
+    return trainer.lifecycle.ending(trainer.step, config.training.steps)
