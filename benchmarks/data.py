@@ -9,6 +9,7 @@
 import json
 import multiprocessing
 import os
+import pickle
 import resource
 import subprocess
 import sys
@@ -67,7 +68,7 @@ def ours(config: Any, tokenizer: Any, count: int, switch_step: int = 10**9) -> C
     from torchtitan.hf_datasets.text_datasets import build_text_dataloader
 
     from torchtitan_tst.data.loading.plan import ReadPlan
-    from torchtitan_tst.hosts.titan_toml.data.rows import train_rows
+    from torchtitan_tst.hosts.titan_toml.data.rows import survey_of, train_rows
 
     plan = ReadPlan(LENGTH, BATCH, count, switch_step, BAG)
     fresh = {
@@ -79,7 +80,8 @@ def ours(config: Any, tokenizer: Any, count: int, switch_step: int = 10**9) -> C
     }
 
     def read() -> float:
-        with closing(train_rows(config, tokenizer, plan, vocab_size=2**20, **fresh)) as rows:
+        survey = survey_of(config, tokenizer, 2**20, None)
+        with closing(train_rows(config, tokenizer, plan, survey, vocab_size=2**20, **fresh)) as rows:
             return drain(rows, count)
 
     return read
@@ -156,6 +158,8 @@ def scale(work: Path) -> None:
     from torchtitan_tst.data.loading.plan import ReadPlan
     from torchtitan_tst.data.loading.sources import open_sources
     from torchtitan_tst.data.loading.state import LoaderState
+    from torchtitan_tst.data.loading.survey import survey_data
+    from torchtitan_tst.data.shards.manifest import Manifest
     from torchtitan_tst.data.text.encoder import BatchEncoder
 
     def resident() -> float:
@@ -163,34 +167,42 @@ def scale(work: Path) -> None:
 
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
     encoder = BatchEncoder.wrap(Tokenizer(models.WordLevel({"?": 0}, "?")), None, None)
-    plan = ReadPlan(LENGTH, BATCH, 10**9, 10**9, BAG)
+    plan, step = ReadPlan(LENGTH, BATCH, 10**9, 10**9, BAG), 10**7
 
-    def resume(folder: Path, step: int) -> None:
+    def resume(folder: Path, name: str) -> None:
         baseline, start = resident(), time.perf_counter()
-        data, saved = (
-            Data(train=[str(folder)], dtype="uint32"),
-            LoaderState(superposition_rows=step * BATCH, span=BAG),
-        )
-        sources = open_sources(data, encoder, 1, 0, 1)
+        data = Data(train=[str(folder)], dtype="uint16")
+        message = pickle.dumps(survey_data(data, encoder, 1))
+        checked = time.perf_counter()
+        survey, saved = pickle.loads(message), LoaderState(superposition_rows=step * BATCH, span=BAG)
+        sources = open_sources(survey, data, 1, 0, 1)
         with closing(
-            RowLoader(sources, data, encoder, plan, batch_size=BATCH, step=step, saved=saved)
+            RowLoader(sources, survey, data, encoder, plan, batch_size=BATCH, step=step, saved=saved)
         ) as rows:
             drain(rows, 1)
-            seconds = time.perf_counter() - start
+            times = (
+                f"checked in {checked - start:.2f} s, first batch {time.perf_counter() - checked:.2f} s later"
+            )
             drain(rows, 1000)
             held = f"{resident() - baseline:+.0f} MiB, {len(os.listdir('/proc/self/fd'))} open files"
-        print(f"{folder.name}, step {step:>10,}: first batch in {seconds:.2f} s; after 1,000 more, {held}")
+        print(f"{folder.name}, {name}: {times}; after 1,000 more, {held}")
 
-    for shards, each in (4, 500_000_000), (4000, 500_000), (4000, 500_000_000):
-        folder = work / f"{shards * each // 10**9}B tokens in {shards} shards"
+    each = 2**27
+    for count in 4, 28_000:
+        folder = work / f"{count * each / 1e9:,.1f}B tokens in {count:,} shards"
         folder.mkdir()
-        for number in range(shards):
-            with (folder / f"{number}.bin").open("wb") as file:
-                file.truncate(4 * each)
-        for step in 0, 10**7:
-            process = multiprocessing.get_context("fork").Process(target=resume, args=(folder, step))
+        shards = {f"{number}.bin": each for number in range(count)}
+        for shard in shards:
+            with (folder / shard).open("wb") as file:
+                file.truncate(2 * each)
+        for name in "no manifest", "a manifest":
+            process = multiprocessing.get_context("fork").Process(target=resume, args=(folder, name))
             process.start()
             process.join()
+            made_by = {"fingerprint": encoder.fingerprint, "vocab_size": 1}
+            Manifest(made_by, "", count * each, count, 0, shards, fingerprints=[(count, "zeros")]).write(
+                folder
+            )
 
 
 def write_text(folder: Path, documents: list[str]) -> Path:
@@ -213,7 +225,7 @@ def main(
             return scale(work)
         os.environ["HF_DATASETS_CACHE"] = str(work / "cache")
         folder = resolve_tokenizer(tokenizer)
-        every = (document for file in find_text(text) for document in read_documents(file, "text"))
+        every = (document for file in find_text(text).texts for document in read_documents(file, "text"))
         documents = next(batched(every, len, MEGABYTES * 10**6))
         if mode == "memory":
             return memory(documents, folder, work)

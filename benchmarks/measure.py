@@ -15,7 +15,6 @@ import torch
 
 from torchtitan_tst.data.shards.formats import open_shard
 from torchtitan_tst.data.shards.shard_set import ShardSet
-from torchtitan_tst.data.text.files import find_shards
 from torchtitan_tst.devices import SPARE_BLOCKS
 
 K = TypeVar("K", bound=Hashable)
@@ -74,7 +73,7 @@ def peak_bytes() -> int:
 
 
 def read_tokens(shards: Path) -> np.ndarray:
-    files = [open_shard(path, None) for path in find_shards(str(shards))]
+    files = [open_shard(path, None) for path in sorted(shards.glob("*.bin"))]
     tokens = np.empty(min(MAX_TOKENS, sum(shard.tokens for shard in files)), np.int64)
     ShardSet(files, 2**31).read(0, tokens)
     return tokens

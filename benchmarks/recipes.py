@@ -1,5 +1,6 @@
 """The papers' recipes as their authors give them, on TorchTitan's own model, trainer and optimizer."""
 
+import operator
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,7 @@ from torchtitan.protocols.train_spec import register_train_spec
 
 from benchmarks.head import bag_loop
 from torchtitan_tst import fold
-from torchtitan_tst.hosts.titan_toml.data.rows import train_rows
+from torchtitan_tst.hosts.titan_toml.data.rows import open_rows
 from torchtitan_tst.hosts.titan_toml.run import Run
 
 
@@ -33,11 +34,8 @@ class Loader:
     """Our rows, so that the rival's losses can be compared and its data costs it nothing."""
 
     def __init__(self, run: Run) -> None:
-        where = {"vocab_size": run.model_args.vocab_size, "dp_rank": 0, "dp_world_size": 1, "step": 0}
         self.bag_size = run.schedule.bag_size
-        self.rows = train_rows(
-            run.config, run.tokenizer, run.read_plan, **where, saved=None, stock_builder=print
-        )
+        self.rows = open_rows(run, operator.call, dp_rank=0, dp_world_size=1)
 
     def __iter__(self) -> Iterator[tuple[dict[str, Tensor], Tensor]]:
         for rows in self.rows:

@@ -1,6 +1,8 @@
 """Process groups and barriers that behave the same on GPUs and on CPUs."""
 
+import threading
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -10,6 +12,7 @@ import torch.distributed as dist
 from torchtitan_tst.errors import UsageError
 
 T = TypeVar("T")
+KEEP_ALIVE_SECONDS = 2  # between the collectives of ranks that are waiting for one of them
 
 
 def barrier() -> None:
@@ -30,6 +33,23 @@ def on_first_rank(work: Callable[[], T]) -> T:
     if isinstance(outcome[0], UsageError):
         raise outcome[0]
     return outcome[0]
+
+
+def on_first_rank_without_timeout(work: Callable[[], T]) -> T:
+    """`on_first_rank`, for work that may outlast the process group's timeout. It runs on a thread of its own."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    if dist.get_rank() == 0:
+        threading.Thread(target=run, name="first-rank", daemon=True).start()
+    while not on_first_rank(lambda: bool(wait([outcome], KEEP_ALIVE_SECONDS).done)):
+        pass
+    return on_first_rank(outcome.result)
 
 
 def group_like(

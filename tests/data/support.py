@@ -14,7 +14,7 @@ from torchtitan.config import JobConfig
 from torchtitan.hf_datasets.text_datasets import build_text_dataloader
 
 from torchtitan_tst.data.config import Data
-from torchtitan_tst.hosts.titan_toml.data.rows import train_rows
+from torchtitan_tst.hosts.titan_toml.data.rows import survey_of, train_rows
 from torchtitan_tst.runs.checkpoint import SavedState
 
 VOCAB = 1024
@@ -52,6 +52,7 @@ def job(batch_size=2, seq_len=15, dataset_path=None, **data) -> JobConfig:
     for name in ("train", "validation"):
         data[name] = [str(entry) for entry in data.get(name, [])]
     config.data = Data(**data)
+    config.validation.enable = bool(data["validation"])
     return config
 
 
@@ -62,6 +63,7 @@ def open_rows(
         config,
         tokenizer,
         plan,
+        survey_of(config, tokenizer, vocab, saved if step else None),
         vocab_size=vocab,
         dp_rank=rank,
         dp_world_size=ranks,
@@ -93,3 +95,14 @@ def checkpoint(folder: Path, state: dict) -> SavedState:
 
 def same(left, right) -> bool:
     return all(torch.equal(a, b) for a, b in zip(left, right, strict=True))
+
+
+def documents_in(tokens, tokenizer) -> list[str]:
+    """The texts between each BOS, 0, and EOS, 1."""
+    tokens = np.array(tokens)
+    pieces = np.split(tokens, np.flatnonzero(tokens == 0))[1:]
+    return [tokenizer.decode(piece[1:-1].tolist()) for piece in pieces]
+
+
+def warnings_of(config, tokenizer) -> str:
+    return "\n".join(survey_of(config, tokenizer, VOCAB, None).warnings)

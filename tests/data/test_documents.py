@@ -20,8 +20,10 @@ CLEAN = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" f
 FIRST, REST = CLEAN.split(b"\n", 1)
 
 
-def read(entry, field="text"):
-    return [text for file in find_text(str(entry)) for text in documents.read_documents(file, field)]
+def read(entry, field="text", **how):
+    return [
+        text for file in find_text(str(entry)).texts for text in documents.read_documents(file, field, **how)
+    ]
 
 
 def written(folder, name, content):
@@ -75,13 +77,13 @@ def test_a_folder_that_datasets_saved(tmp_path):
     assert read(tmp_path) == TEXTS
 
 
-def test_a_folder_gives_every_document_and_reports_the_rest(tmp_path, caplog):
+def test_a_folder_gives_every_document_and_reports_the_rest(tmp_path):
     for name, content in {"a.jsonl": CLEAN, "b.txt": b"book", "README.md": b"about", "c.csv": b"x,y"}.items():
         written(tmp_path, name, content)
     assert read(tmp_path) == [*TEXTS, "book"]
-    assert "README.md, c.csv" in caplog.text
+    assert "README.md, c.csv" in find_text(str(tmp_path)).notes[0]
     assert read(written(tmp_path, "failed.jsonl", b"")) == []
-    assert "1 of its files are empty" in caplog.text
+    assert "1 of its files are empty" in find_text(str(tmp_path)).notes[1]
     assert read(tmp_path / "README.md") == ["about"]
     with pytest.raises(UsageError, match="has no text files"):
         read(tmp_path / "c.csv")
@@ -100,8 +102,58 @@ def test_a_folder_gives_every_document_and_reports_the_rest(tmp_path, caplog):
     ],
 )
 def test_a_broken_line_is_named(tmp_path, line, message):
-    with pytest.raises(UsageError, match=rf"bad\.jsonl, line 6: {message}"):
-        read(written(tmp_path, "bad.jsonl", CLEAN + b"\n" + line + b"\n" + CLEAN))
+    path = written(tmp_path, "bad.jsonl", CLEAN + b"\n" + line + b"\n" + CLEAN)
+    with pytest.raises(UsageError, match=rf"bad\.jsonl, line 6: {message}.*--skip-broken-records"):
+        read(path)
+    texts = read(path, skip_broken=True)
+    assert texts == [*TEXTS, "", *TEXTS]
+    assert "line 6" in texts[4].reason
+
+
+def test_a_broken_record_of_a_table_is_named_or_skipped(tmp_path):
+    column = pa.array([b"one", b"caf\xe9", b"two"]).view(pa.string())
+    pyarrow.parquet.write_table(pa.table({"text": column}), tmp_path / "a.parquet")
+    with pytest.raises(UsageError, match="record 2: not valid UTF-8"):
+        read(tmp_path)
+    assert read(tmp_path, skip_broken=True) == ["one", "", "two"]
+
+
+def test_a_document_that_cannot_be_cut_into_words_is_a_broken_record(tmp_path, monkeypatch):
+    monkeypatch.setattr(documents, "MAX_PIECE", 64)
+    texts = ["word " * 40, "a b " + "x" * 200, "end"]
+    path = written(tmp_path, "a.jsonl", "\n".join(json.dumps({"text": text}) for text in texts).encode())
+    with pytest.raises(UsageError, match="without the end of a word"):
+        read(path)
+    assert read(path, skip_broken=True) == [texts[0], "", "end"]
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet", "arrow"])
+def test_nested_fields(tmp_path, suffix):
+    records = [
+        {"page": {"body": text, "id": 1}, "turns": [{"says": text}], "page.id": text} for text in TEXTS
+    ]
+    records.append({"page": None, "turns": None, "page.id": None})
+    path, table = tmp_path / f"a.{suffix}", pa.Table.from_pylist(records)
+    if suffix == "jsonl":
+        path.write_text("\n".join(map(json.dumps, records)))
+    else:
+        (pyarrow.parquet.write_table if suffix == "parquet" else pyarrow.feather.write_feather)(table, path)
+    for field in "page.body", "turns.0.says", "page.id":
+        assert read(path, field) == [*TEXTS, ""]
+    with pytest.raises(UsageError, match=r"no field 'page\.text'.*'page\.body'"):
+        read(path, "page.text")
+
+
+def test_a_long_zstd_window(tmp_path):
+    settings = zstandard.ZstdCompressionParameters(
+        window_log=31, hash_log=10, chain_log=10, write_content_size=False
+    )
+    stream = zstandard.ZstdCompressor(compression_params=settings).compressobj()
+    content = stream.compress(CLEAN) + stream.flush()
+    assert zstandard.get_frame_parameters(content).window_size == 2**31
+    assert read(written(tmp_path, "a.jsonl.zst", content)) == TEXTS
+    with pytest.raises(UsageError, match=r"Cannot read \S+a\.jsonl\.zst"):
+        read(written(tmp_path, "a.jsonl.zst", CLEAN))
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
@@ -121,4 +173,5 @@ def test_a_truncated_download_is_refused(tmp_path, suffix, compress, kept):
 def test_a_document_past_the_limit_is_refused(tmp_path, monkeypatch, name):
     monkeypatch.setattr(documents, "MAX_DOCUMENT", 20)
     with pytest.raises(UsageError, match="over 20 characters"):
-        read(written(tmp_path, name, CLEAN))
+        read(written(tmp_path, name, CLEAN + b'{"text": "ok"}'))
+    assert [*filter(None, read(tmp_path, skip_broken=True))] == (["ok"] if name == "a.jsonl" else [])

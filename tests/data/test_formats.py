@@ -9,10 +9,11 @@ import pytest
 
 from tests.data.support import VOCAB, job, make_documents, open_rows
 from torchtitan_tst.data.loading.plan import ReadPlan
+from torchtitan_tst.data.pins import Pins
 from torchtitan_tst.data.shards.formats import open_shard
 from torchtitan_tst.data.shards.megatron import ShardWriter
 from torchtitan_tst.data.shards.shard_set import ShardSet
-from torchtitan_tst.data.text.files import find_shards
+from torchtitan_tst.data.text.files import find_data
 from torchtitan_tst.data.text.tokenizer_folder import load_encoder
 from torchtitan_tst.errors import UsageError
 
@@ -50,6 +51,10 @@ def read(path, dtype=None):
     tokens = np.empty(shards.tokens, np.int64)
     shards.read(0, tokens)
     return tokens.tolist()
+
+
+def find_shards(entry):
+    return find_data(entry, Pins(), training=True).shards
 
 
 def cut(path, count):
@@ -129,15 +134,37 @@ def test_a_folder_is_read_in_natural_order(tmp_path):
 
 
 def test_a_shard_that_shrinks_under_a_run_is_named(files):
-    shards = ShardSet([open_shard(files / "flat.npy", None)], VOCAB)
+    opened, unopened = (ShardSet([open_shard(files / "flat.npy", None)], VOCAB) for _ in range(2))
+    opened.read(0, np.empty(1, np.int64))
     cut(files / "flat.npy", 2)
     with pytest.raises(UsageError, match=r"flat\.npy has been truncated"):
-        shards.read(0, np.empty(12, np.int64))
+        opened.read(0, np.empty(12, np.int64))
+    with pytest.raises(UsageError, match=r"flat\.npy is truncated"):
+        unopened.read(0, np.empty(1, np.int64))
 
 
-def test_too_narrow_a_dtype_is_noticed(tmp_path, stock_tokenizer):
-    np.arange(900, dtype=np.uint32).tofile(tmp_path / "wide.bin")
-    with pytest.raises(UsageError, match='dtype = "uint32"'):
+@pytest.mark.parametrize("count", [30, 901, 5003])
+@pytest.mark.parametrize(
+    ("written", "read_as"),
+    [
+        *(("int64", narrow) for narrow in ("uint8", "uint16", "uint32", "int32")),
+        *(("uint32", narrow) for narrow in ("uint8", "uint16")),
+        ("uint16", "uint8"),
+    ],
+)
+def test_too_narrow_a_dtype_gets_the_advice_that_reads_it(tmp_path, stock_tokenizer, written, read_as, count):
+    tokens = np.arange(count) * 7 % 1000
+    tokens.astype(written).tofile(tmp_path / "wide.bin")
+    with pytest.raises(UsageError, match=f'dtype = "{written}"'):
+        open_rows(job(train=[tmp_path], dtype=read_as, check_tokenizer=False), stock_tokenizer, PLAN)
+    first = next(iter(open_rows(job(train=[tmp_path], dtype=written), stock_tokenizer, PLAN)))
+    assert (first.diff() % 1000 == 7).all()
+
+
+def test_one_wide_file_among_many_is_noticed(tmp_path, stock_tokenizer):
+    for number in range(40):
+        np.arange(number, 900, dtype="int64" if number == 33 else "uint16").tofile(tmp_path / f"{number}.bin")
+    with pytest.raises(UsageError, match=r"33\.bin come with zeros"):
         open_rows(job(train=[tmp_path], dtype="uint16"), stock_tokenizer, PLAN)
 
 

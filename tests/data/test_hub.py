@@ -1,24 +1,23 @@
 """Hub data sets, through the real `datasets` and hub clients and a local server that stands for the hub."""
 
-import hashlib
 import io
 import json
-import os
-import re
-import subprocess
-import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
 import zstandard
 
+from tests.data import hub_server
+from tests.data.hub_server import read, survey
 from tests.data.support import folder_tokens, stock_tokens
+from torchtitan_tst.data import retry
+from torchtitan_tst.data.config import Data
+from torchtitan_tst.data.tokenize import tokenize
+from torchtitan_tst.errors import UsageError
 
-COMMIT = "a" * 40
 CARD = b"""---
 configs:
 - config_name: default
@@ -26,26 +25,6 @@ configs:
 - config_name: sample
   data_files: [{split: test, path: sample/*}]
 ---
-"""
-SCRIPT = """
-import sys, datasets.config
-datasets.config.USE_PARQUET_EXPORT = False  # That would call another host.
-from torchtitan_tst.data.text.files import find_text
-from torchtitan_tst.data.loading.stream import FileTexts
-from torchtitan_tst.data.tokenize import tokenize
-from torchtitan_tst.errors import UsageError
-
-tokenizer, out = sys.argv[1:]
-tokenize(["fineweb-edu"], tokenizer, f"{out}/named")
-tokenize(["hf:HuggingFaceFW/fineweb-edu:sample:test"], tokenizer, f"{out}/sample")
-tokenize(["mlfoundations/dclm-baseline-1.0-parquet"], tokenizer, f"{out}/bare")
-files = find_text("dclm")
-print([len(next(FileTexts("dclm", files, "text", (0,), rank, 2).chunks(None))[0]) for rank in (0, 1)])
-for entry in "hf:HuggingFaceFW/fineweb-edu:sample", "hf:nobody/nothing":
-    try:
-        find_text(entry)
-    except UsageError as error:
-        print(error)
 """
 
 
@@ -55,97 +34,93 @@ def parquet(texts):
     return buffer.getvalue()
 
 
-def handler(repositories):
-    class Hub(BaseHTTPRequestHandler):
-        def do_GET(self):
-            path = unquote(urlsplit(self.path).path)
-            match = re.fullmatch(r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/([\w-]+)/[^/]+/?(.*))?", path)
-            files = match and repositories.get(match[1])
-            if not files:
-                return self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
-            if match[2] == "tree":
-                return self.tree(files, match[3])
-            if match[2] != "resolve":
-                return self.reply(200, json.dumps({"id": match[1], "sha": COMMIT}).encode())
-            if match[3] not in files:
-                return self.reply(404, b"", {"X-Error-Code": "EntryNotFound"})
-            content = files[match[3]]
-            if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
-                return self.reply(206, content[int(span[1]) : int(span[2]) + 1])
-            return self.reply(200, content, {"ETag": hashlib.sha1(content).hexdigest()})
-
-        do_HEAD = do_GET
-
-        def tree(self, files, folder):
-            entries = [{"type": "file", "path": name, "size": len(files[name])} for name in files]
-            entries += [
-                {"type": "directory", "path": name} for name in set(map(os.path.dirname, files)) if name
-            ]
-            deep = "recursive=true" in self.path.lower()
-            listed = [
-                entry | {"oid": COMMIT}
-                for entry in entries
-                if (parent := os.path.dirname(entry["path"])) == folder
-                or (deep and parent.startswith(folder))
-            ]
-            if not listed:
-                return self.reply(404, b"", {"X-Error-Code": "EntryNotFound"})
-            return self.reply(200, json.dumps(listed).encode())
-
-        def reply(self, status, body, headers=()):
-            self.send_response(status)
-            for name, value in {
-                "Content-Length": len(body),
-                "X-Repo-Commit": COMMIT,
-                **dict(headers),
-            }.items():
-                self.send_header(name, str(value))
-            self.end_headers()
-            if self.command == "GET":
-                self.wfile.write(body)
-
-        def log_message(self, *_):
-            pass
-
-    return Hub
+def two_files(texts):
+    halves = texts[: len(texts) // 2], texts[len(texts) // 2 :]
+    lines = ["\n".join(json.dumps({"text": text}) for text in half).encode() for half in halves]
+    return {"README.md": b"About", **{f"shards/{n}.jsonl.zst": zstandard.compress(lines[n]) for n in (0, 1)}}
 
 
-@pytest.fixture
-def hub(documents, tmp_path):
-    def lines(texts):
-        return zstandard.compress("\n".join(json.dumps({"text": text}) for text in texts).encode())
+@pytest.fixture(scope="module")
+def hub():
+    with hub_server.serving() as server:
+        yield server
 
-    repositories = {
-        "HuggingFaceFW/fineweb-edu": {
-            "README.md": CARD,
-            "data/0.parquet": parquet(documents[:100]),
-            "data/1.parquet": parquet(documents[100:]),
-            "sample/0.parquet": parquet(documents[:7]),
-        },
-        "mlfoundations/dclm-baseline-1.0-parquet": {
-            "README.md": b"About",
-            "shards/0.jsonl.zst": lines(documents[:10]),
-            "shards/1.jsonl.zst": lines(documents[10:30]),
-        },
+
+@pytest.fixture(scope="module")
+def client(hub, tmp_path_factory):
+    setup = hub.server_port, str(tmp_path_factory.mktemp("home"))
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), hub_server.start_client, setup
+    ) as process:
+        yield lambda function, *args, **kwargs: process.submit(function, *args, **kwargs).result()
+
+
+def test_data_sets_by_name_config_and_split(hub, client, bpe_folder, stock_tokenizer, documents, tmp_path):
+    files = {
+        "data/0.parquet": documents[:100],
+        "data/1.parquet": documents[100:],
+        "sample/0.parquet": documents[:7],
     }
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler(repositories)) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-            "HF_HOME": str(tmp_path / "home"),
-            "HF_UPDATE_DOWNLOAD_COUNTS": "0",
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-        }
-        server.shutdown()
+    hub.commit("HuggingFaceFW/fineweb-edu", {"README.md": CARD, **{k: parquet(v) for k, v in files.items()}})
+    hub.commit("mlfoundations/dclm-baseline-1.0-parquet", two_files(documents[:30]))
+    counts = {
+        "fineweb-edu": 300,
+        "hf:HuggingFaceFW/fineweb-edu:sample:test": 7,
+        "mlfoundations/dclm-baseline-1.0-parquet": 30,
+    }
+    for entry, count in counts.items():
+        client(tokenize, [entry], bpe_folder, tmp_path / str(count))
+        assert folder_tokens(tmp_path / str(count)) == stock_tokens(stock_tokenizer, documents[:count])
+    with pytest.raises(UsageError, match=r"has no split 'train', only \['test'\]"):
+        client(survey, Data(["hf:HuggingFaceFW/fineweb-edu:sample"]), bpe_folder)
+    with pytest.raises(UsageError, match="the hub did not give"):
+        client(survey, Data(["hf:nobody/nothing"]), bpe_folder)
+    (warning,) = client(
+        survey, Data(["dclm"], ["hf:mlfoundations/dclm-baseline-1.0-parquet"]), bpe_folder
+    ).warnings
+    assert "VALIDATION OVERLAPS TRAINING" in warning
 
 
-def test_data_sets_by_name_config_and_split(hub, bpe_folder, stock_tokenizer, documents, tmp_path):
-    command = [sys.executable, "-c", SCRIPT, bpe_folder, tmp_path]
-    shares, no_split, absent = subprocess.check_output(
-        command, env=hub, cwd=tmp_path, text=True
-    ).splitlines()[:3]
-    for name, count in {"named": 300, "sample": 7, "bare": 30}.items():
-        assert folder_tokens(tmp_path / name) == stock_tokens(stock_tokenizer, documents[:count])
-    assert shares == "[10, 20]"
-    assert "has no split 'train', only ['test']" in no_split
-    assert "the hub did not give" in absent
+def test_tokenizing_keeps_to_the_commit_that_it_began_with(
+    hub, client, bpe_folder, stock_tokenizer, documents, tmp_path
+):
+    began = hub.commit("lab/growing", two_files(documents[:40]))
+    assert client(tokenize, ["hf:lab/growing"], bpe_folder, tmp_path, max_tokens=1000, tasks=2) == []
+    hub.commit("lab/growing", two_files(documents[100:140]))
+    client(tokenize, ["hf:lab/growing"], bpe_folder, tmp_path, max_tokens=1000)
+    (manifest,) = client(tokenize, ["hf:lab/growing"], bpe_folder, tmp_path)
+    assert manifest.revisions == {"hf:lab/growing": began}
+    assert sorted(folder_tokens(tmp_path)) == sorted(stock_tokens(stock_tokenizer, documents[:40]))
+
+
+def test_a_run_keeps_its_commit_and_refuses_other_files_of_the_same_names(hub, client, bpe_folder, documents):
+    hub.commit("lab/one", two_files(documents[:40]))
+    hub.commit("lab/mirror", two_files(documents[:40]))
+    hub.commit("lab/other", two_files(documents[40:80]))
+
+    def resumed(name, saved):
+        data = Data([f"hf:lab/{name}"])
+        return client(
+            read, client(survey, data, bpe_folder, saved and saved.pins), data, bpe_folder, 3, saved
+        )
+
+    _, saved = resumed("one", None)
+    expected, _ = resumed("one", saved)
+    hub.commit("lab/one", two_files(documents[80:120]))
+    assert resumed("one", saved)[0] == resumed("mirror", saved)[0] == expected
+    with pytest.raises(UsageError, match=r"content of data\.train has changed"):
+        resumed("other", saved)
+
+
+def test_the_other_ranks_only_download_their_files_and_outlast_an_outage(hub, client, bpe_folder, documents):
+    sha, data = hub.commit("lab/shaky", two_files(documents[:40])), Data(["hf:lab/shaky"])
+    found = client(survey, data, bpe_folder)
+    hub.requests.clear()
+    expected, _ = client(read, found, data, bpe_folder, 3, rank=1, ranks=2)
+    assert set(hub.requests) == {f"/datasets/lab/shaky/resolve/{sha}/shards/1.jsonl.zst"}
+    hub.failures[:] = [None, 500, 502, 503, 504, 429] * 3
+    assert client(read, found, data, bpe_folder, 3, rank=1, ranks=2)[0] == expected and not hub.failures
+    for hub.failures[:] in [503] * retry.ATTEMPTS, [403]:
+        with pytest.raises(UsageError, match=r"Cannot read hf://\S+1\.jsonl\.zst"):
+            client(read, found, data, bpe_folder, 3, rank=1, ranks=2)
+        assert not hub.failures

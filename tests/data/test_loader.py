@@ -200,7 +200,7 @@ def test_a_version_1_state_opens_and_a_later_one_is_refused(shards, stock_tokeni
         run(config, stock_tokenizer, PLAN, 8, step=6, saved=saved)[0],
         run(config, stock_tokenizer, PLAN, 8)[0][6:],
     )
-    saved = checkpoint(tmp_path / "2", {"order": json.dumps(state | {"version": 2})})
+    saved = checkpoint(tmp_path / "2", {"order": json.dumps(state | {"version": 3})})
     with pytest.raises(UsageError, match="Upgrade"):
         open_rows(config, stock_tokenizer, PLAN, step=6, saved=saved)
 

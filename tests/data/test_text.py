@@ -62,14 +62,15 @@ def test_other_ranks_or_other_text_are_refused(text_folder, stock_tokenizer, tmp
     saved = checkpoint(tmp_path / "saved", run(config, stock_tokenizer, PLAN, 1)[1])
     with pytest.raises(UsageError, match=r"data-parallel ranks.*1 then, 2 now"):
         open_rows(config, stock_tokenizer, PLAN, rank=1, ranks=2, step=1, saved=saved)
-    write_jsonl(tmp_path / "text" / "train-1.jsonl", ["other"])
+    path = tmp_path / "text" / "train-1.jsonl"
+    path.write_bytes(path.read_bytes().replace(b" e", b" x"))  # of the same size
     with pytest.raises(UsageError, match=r"content of data\.train"):
         open_rows(config, stock_tokenizer, PLAN, step=1, saved=saved)
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet", "arrow"])
 def test_epochs_are_estimated_from_a_sample(documents, stock_tokenizer, tmp_path, monkeypatch, suffix):
-    monkeypatch.setattr("torchtitan_tst.data.loading.sources.CHUNK", 50_000)
+    monkeypatch.setattr("torchtitan_tst.data.loading.survey.CHUNK", 50_000)
     path, table = tmp_path / f"a.{suffix}", pa.table({"text": documents * 20})
     if suffix == "jsonl":
         write_jsonl(path, documents * 20)
@@ -89,13 +90,28 @@ def test_a_wrong_field_is_met_at_construction(text_folder, stock_tokenizer):
 
 
 def test_a_late_broken_line_stops_the_run_with_its_place(documents, stock_tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setattr("torchtitan_tst.data.loading.sources.CHUNK", 2000)
+    monkeypatch.setattr("torchtitan_tst.data.loading.survey.CHUNK", 2000)
     with write_jsonl(tmp_path / "a.jsonl", documents).open("a") as file:
         file.write("oops")
     rows = open_rows(job(train=[tmp_path]), stock_tokenizer, PLAN)
     with pytest.raises(UsageError, match=r"^\S+a\.jsonl, line 301"):
         list(rows)
     rows.close()
+
+
+def test_a_run_stopped_by_a_broken_line_goes_on_past_it(
+    documents, stock_tokenizer, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr("torchtitan_tst.data.loading.survey.CHUNK", 2000)
+    path = write_jsonl(tmp_path / "a.jsonl", [*documents[:200], None, *documents[200:]])
+    unbroken, _ = run(job(train=[path]), stock_tokenizer, PLAN, 20)
+    path.write_text(path.read_text().replace('{"text": null}', "oops"))
+    saved = checkpoint(tmp_path / "saved", run(job(train=[path]), stock_tokenizer, PLAN, 1)[1])
+    with pytest.raises(UsageError, match=r"line 201.*data\.skip_broken_records"):
+        run(job(train=[path]), stock_tokenizer, PLAN, 20, step=1, saved=saved)
+    rest, _ = run(job(train=[path], skip_broken_records=True), stock_tokenizer, PLAN, 20, step=1, saved=saved)
+    assert same(rest, unbroken[1:])
+    assert "Left out a broken record, number 1" in caplog.text
 
 
 def test_a_rank_with_no_text_is_refused_rather_than_left_to_hang(stock_tokenizer, tmp_path):

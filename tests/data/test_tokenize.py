@@ -51,7 +51,7 @@ def test_the_shards_hold_torchtitans_tokens_and_the_manifest_says_so(text_folder
     tokenize([text_folder], bpe_folder, out, shard_tokens=1000, progress=lambda *now: shown.append(now))
     assert folder_tokens(out) == expected
     manifest = json.loads((out / "manifest.json").read_text())
-    assert (manifest["version"], manifest["tokens"], manifest["documents"]) == (1, len(expected), 300)
+    assert (manifest["version"], manifest["tokens"], manifest["documents"]) == (2, len(expected), 300)
     assert (manifest["tokenizer"]["prefix"], manifest["tokenizer"]["suffix"]) == ([0], [1])
     assert manifest["shards"] == {path.name: path.stat().st_size // 2 for path in out.glob("*.bin")}
     assert len(manifest["shards"]) > 8
@@ -203,12 +203,12 @@ def test_training_refuses_a_damaged_folder_or_another_tokenizer(
     refused("made with another tokenizer", type(stock_tokenizer)(str(other_bpe_folder)))
     for suffix in (".bin", ".idx"):
         shutil.copy(out / f"part-00000-0000{suffix}", out / f"part-00003-0000{suffix}")
-    refused("not the shard that its folder's manifest lists")
+    refused("part-00003-0000.bin is truncated")
     (out / "part-00002-0000.bin").unlink()
-    refused(r"part-00002-0000\.bin: No such file")
+    refused(r"lost 1 of its shards, such as part-00002-0000\.bin")
     manifest = out / "manifest.json"
-    manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 2'))
-    refused("newer release")
+    manifest.write_text(manifest.read_text().replace('"version": 2', '"version": 3'))
+    refused("newer torchtitan-tst")
     manifest.write_text(manifest.read_text()[:50])
     refused("damaged")
 
@@ -221,9 +221,82 @@ def test_training_refuses_a_damaged_folder_or_another_tokenizer(
         (["--task", "2", "--tasks", "2"], "count from 0"),
         (["--tasks", "2"], "needs --task"),
         (["--shard-tokens", "0"], "at least 1"),
+        (["--max-tokens", "0"], "at least 1"),
     ],
 )
 def test_bad_flags_write_nothing(text_folder, bpe_folder, out, flags, message):
     with pytest.raises(UsageError, match=message):
         main([str(text_folder), "--tokenizer", str(bpe_folder), "--out", str(out), *flags])
     assert not out.exists()
+
+
+def test_broken_records_are_counted_once_and_the_switch_may_come_late(
+    text_folder, bpe_folder, out, tmp_path, expected, capsys
+):
+    folder = shutil.copytree(text_folder, tmp_path / "text")
+    lines = (folder / "train-2.jsonl").read_text().split("\n")
+    lines[60:60] = ['{"text": "\\ud800"}', "{oops"]
+    (folder / "train-2.jsonl").write_text("\n".join(lines))
+    command = [str(folder), "--tokenizer", str(bpe_folder), "--out", str(out), "--shard-tokens", "500"]
+    with pytest.raises(UsageError, match=r"line 61: not valid UTF-8.*--skip-broken-records"):
+        main(command)
+    main([*command, "--skip-broken-records"])
+    assert folder_tokens(out) == expected
+    assert "Left out 2 broken records" in capsys.readouterr().out
+    assert read_manifest(out).empty_documents == 0
+
+
+@pytest.mark.parametrize("tasks", [1, 2], ids=["finished", "unfinished"])
+def test_copied_or_touched_input_is_the_same_input(text_folder, bpe_folder, out, tmp_path, expected, tasks):
+    tokenize([text_folder], bpe_folder, out, tasks=tasks)
+    written = {path: path.stat().st_mtime_ns for path in out.glob("*.bin")}
+    copy = shutil.copytree(text_folder, tmp_path / "copy", copy_function=shutil.copyfile)
+    for _ in range(2):
+        assert tokenize([copy], bpe_folder, out)[0].tokens == len(expected)
+        (copy / "train-0.jsonl").touch()
+    assert folder_tokens(out) == expected
+    assert written == {path: path.stat().st_mtime_ns for path in written}
+
+
+def test_an_edit_that_keeps_the_size_is_noticed_wherever_it_is(documents, bpe_folder, out, tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", documents * 3)
+    tokenize([path], bpe_folder, out)
+    content = path.read_bytes()
+    place = content.index(b" e", len(content) // 4)
+    path.write_bytes(content[:place] + b" x" + content[place + 2 :])
+    with pytest.raises(UsageError, match="other input"):
+        tokenize([path], bpe_folder, out)
+
+
+@pytest.mark.parametrize("tasks", [1, 2], ids=["finished", "unfinished"])
+@pytest.mark.parametrize("lost", ["tokens/part-00000-0001.bin", "tokens/part-00002-0000.idx", "tokens-val/*"])
+def test_deleted_shards_are_made_again(text_folder, bpe_folder, out, tmp_path, tasks, lost):
+    options = {"shard_tokens": 1000, "validation_fraction": 0.2}
+    tokenize([text_folder], bpe_folder, tmp_path / "whole", **options)
+    tokenize([text_folder], bpe_folder, out, tasks=tasks, **options)
+    for path in tmp_path.glob(lost):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    tokenize([text_folder], bpe_folder, out, **options)
+    assert contents(out) == contents(tmp_path / "whole")
+    assert contents(tmp_path / "tokens-val") == contents(tmp_path / "whole-val")
+
+
+def test_a_job_that_version_1_began_keeps_its_files_and_tokens(tmp_path, bpe_folder, stock_tokenizer, out):
+    texts = {"a-test": "a <s>1</s>", "b-train": "b <s>2</s>"}
+    (tmp_path / "text").mkdir()
+    paths = [str(write_jsonl(tmp_path / "text" / f"{name}.jsonl", [text])) for name, text in texts.items()]
+    tokenize(paths, bpe_folder, out, parse_special_tokens=True, tasks=2)
+    # Reduce what it left to what version 1 wrote.
+    kept = {
+        "job.json": ["list of input files", "--tokenizer", "--text-field", "--validation-fraction"],
+        "part-00000.json": ["inputs", "records", "empty", "rounds", "shards", "finished"],
+    }
+    for name, keys in kept.items():
+        saved = json.loads((out / ".tokenize" / name).read_text())
+        version = {"version": 1} if name == "job.json" else {}
+        (out / ".tokenize" / name).write_text(json.dumps({**version, **{key: saved[key] for key in keys}}))
+    first = (out / "part-00000-0000.bin").stat().st_mtime_ns
+    for _ in range(2):
+        tokenize([tmp_path / "text"], bpe_folder, out)
+        assert folder_tokens(out) == stock_tokens(stock_tokenizer, texts.values())
+    assert (out / "part-00000-0000.bin").stat().st_mtime_ns == first

@@ -7,14 +7,15 @@ import torch
 from tests.data.support import VOCAB, job, same, stock_tokens
 from torchtitan_tst.data.tokenize import tokenize
 from torchtitan_tst.errors import UsageError
-from torchtitan_tst.hosts.titan_toml.data.rows import validation_rows
+from torchtitan_tst.hosts.titan_toml.data.rows import survey_of, validation_rows
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
 
 
 def rows_of(config, tokenizer, ranks):
+    survey = survey_of(config, tokenizer, VOCAB, None)
     loaders = [
-        validation_rows(config, tokenizer, vocab_size=VOCAB, dp_rank=rank, dp_world_size=ranks)
+        validation_rows(config, tokenizer, survey, vocab_size=VOCAB, dp_rank=rank, dp_world_size=ranks)
         for rank in range(ranks)
     ]
     passes = [list(loader) for loader in loaders]

@@ -13,7 +13,7 @@ from torchtitan.models.llama3 import Transformer
 from tests.runs import STOCK
 from tests.titan.test_config import plan
 from torchtitan_tst.hosts.titan_toml.data.batches import to_batch
-from torchtitan_tst.hosts.titan_toml.data.rows import train_rows
+from torchtitan_tst.hosts.titan_toml.data.rows import survey_of, train_rows
 from torchtitan_tst.hosts.titan_toml.spec import build_model
 
 
@@ -29,7 +29,14 @@ def papers_recipe(run, weights, sides, s):
     ]
     adamw = torch.optim.AdamW(groups, **settings)
     where = {"vocab_size": 333, "dp_rank": 0, "dp_world_size": 1, "step": 0, "saved": None}
-    rows = train_rows(run.config, run.tokenizer, run.read_plan, **where, stock_builder=None)
+    rows = train_rows(
+        run.config,
+        run.tokenizer,
+        run.read_plan,
+        survey_of(run.config, run.tokenizer, 333, None),
+        **where,
+        stock_builder=None,
+    )
     length, losses = 16, []
     for step, (tokens, lr) in enumerate(zip(rows, [0.5, 1, 1, 0.75, 0.5, 0.25], strict=False), 1):
         read = s if step <= 3 and sides != "output" else 1

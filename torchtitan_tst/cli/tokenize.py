@@ -1,11 +1,34 @@
 """`tst tokenize INPUT... --tokenizer NAME_OR_DIR --out DIR`"""
 
 import os
+import re
+from decimal import Decimal
 from pathlib import Path
+from typing import Annotated
 
 import tyro
 
 from torchtitan_tst.errors import UsageError
+
+_UNITS = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
+
+
+def _token_count(words: list[str]) -> int:
+    if not (match := re.fullmatch(r"(\d[\d_]*(?:\.\d+)?(?:E\d\d?)?)([KMBT]?)", words[0].upper())):
+        raise ValueError("write a number such as 450000000000, 4.5e11 or 450B")
+    return int(Decimal(match[1]) * _UNITS[match[2]])
+
+
+TokenCount = Annotated[
+    int | None,
+    tyro.constructors.PrimitiveConstructorSpec(
+        nargs=1,
+        metavar="COUNT",
+        instance_from_str=_token_count,
+        is_instance=lambda value: value is None or isinstance(value, int),
+        str_from_instance=lambda value: [str(value)],
+    ),
+]
 
 
 def command(
@@ -16,6 +39,9 @@ def command(
     text_field: str = "text",
     validation_fraction: float = 0.0,
     validation_out: Path | None = None,
+    max_tokens: TokenCount = None,
+    parse_special_tokens: bool = False,
+    skip_broken_records: bool = False,
     shard_tokens: int = 2**28,
     task: int | None = None,
     tasks: int | None = None,
@@ -28,9 +54,13 @@ def command(
             dclm, fineweb-edu, OWNER/NAME or hf:OWNER/NAME:CONFIG:SPLIT.
         tokenizer: A tokenizer folder, or a model's name on the hub.
         out: The folder for the shards, their manifest and a copy of the tokenizer.
-        text_field: The field or column that holds a document's text.
+        text_field: The field or column that holds a document's text. Dots lead into nested ones.
         validation_fraction: The share of documents to hold out, such as 0.001.
         validation_out: The folder for the held-out documents. By default OUT-val.
+        max_tokens: Write at most this many tokens for training, such as 450B, spread over the whole input. The
+            same command with a larger number, or none, extends the folder.
+        parse_special_tokens: Read a special token's name in the text, such as <s>, as that token.
+        skip_broken_records: Leave out and count records that cannot be read, and do not stop at the first.
         shard_tokens: Start a new shard after about this many tokens.
         task: Which of --tasks shares to do, from 0. By default this task's place in a SLURM array.
         tasks: How many commands share the work. By default the size of the SLURM array, or 1.
@@ -53,7 +83,7 @@ def command(
             bar.update(job, completed=done, tokens=tokens)
             if not bar.console.is_terminal and int(done * 10) > tenths:  # A batch job's log shows no bar.
                 tenths = int(done * 10)
-                bar.console.print(f"{done:.0%} read, {tokens:,} tokens written")
+                bar.console.print(f"{done:.0%} done, {tokens:,} tokens written")
 
         manifests = tokenize(
             inputs,
@@ -62,6 +92,9 @@ def command(
             text_field=text_field,
             validation_fraction=validation_fraction,
             validation_out=validation_out,
+            max_tokens=max_tokens,
+            parse_special_tokens=parse_special_tokens,
+            skip_broken_records=skip_broken_records,
             shard_tokens=shard_tokens,
             task=task,
             tasks=tasks,
@@ -76,6 +109,14 @@ def command(
         print(f"{folder}: {counts} in {len(manifest.shards):,} shard{'s' * (len(manifest.shards) != 1)}")
     if manifests[0].empty_documents:
         print(f"Left out {manifests[0].empty_documents:,} empty or null texts.")
+    if manifests[0].broken_records:
+        print(f"Left out {manifests[0].broken_records:,} broken records.")
+    if manifests[0].max_tokens:
+        print(
+            f"The input has more. To extend the folder, raise --max-tokens above {manifests[0].max_tokens:,}."
+        )
+    elif max_tokens:
+        print("That is the whole input.")
     if not (manifests[0].tokenizer["prefix"] or manifests[0].tokenizer["suffix"]):
         print("Nothing separates the documents: tokenizer_config.json names no bos_token or eos_token.")
     print(f'Train on it with data.train = ["{out}"] and model.hf_assets_path = "{out / "tokenizer"}".')

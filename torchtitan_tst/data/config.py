@@ -36,7 +36,16 @@ class Data:
     """Refuse other tools' shards if a sample of their tokens does not fit the tokenizer."""
 
     text_field: str = "text"
-    """The field or column that holds a document's text."""
+    """The field or column that holds a document's text. Dots lead into nested ones, as in "page.body"."""
+
+    parse_special_tokens: bool = False
+    """
+    Read a special token's name in the text, such as <s>, as that token. Set it for text that holds real
+    markers. A run keeps the way it began with.
+    """
+
+    skip_broken_records: bool = False
+    """Leave out and count records of text that cannot be read. Otherwise the run saves and stops at the first."""
 
     skip_steps: list[str] = field(default_factory=list)
     """

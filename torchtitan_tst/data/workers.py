@@ -4,21 +4,19 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from functools import cache
-from pathlib import Path
 from typing import Any
 
-from torchtitan_tst.data.parts import Job, Part
-from torchtitan_tst.data.text.tokenizer_folder import load_encoder
+from torchtitan_tst.data.parts import Advance, Job, Part
 from torchtitan_tst.errors import UsageError
 
 CORES_PER_PROCESS = 8
 
 _totals: Any = None
-_encoder = cache(load_encoder)
+_encoder = cache(Job.load_encoder)
 
 
 def cores() -> int:
@@ -26,17 +24,15 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def run_in_processes(
-    parts: Sequence[Part], job: Job, tokenizer: Path, processes: int, advance: Callable[[int, int], None]
-) -> None:
-    """Tokenize the parts in a pool of processes, and tell `advance` the bytes and tokens newly done."""
+def run_in_processes(parts: Sequence[Part], job: Job, processes: int, advance: Advance) -> None:
+    """Tokenize the parts in a pool of processes, and tell `advance` the work and tokens newly done."""
     context = multiprocessing.get_context("spawn")
     totals: Any = context.Array("q", 2)
     alive, held = context.Pipe(duplex=False)
     setup = totals, -(-cores() // processes), alive
     with held, ProcessPoolExecutor(processes, context, _start_worker, setup) as pool:
         try:
-            pending, shown = {pool.submit(_run, part, job, tokenizer) for part in parts}, (0, 0)
+            pending, shown = {pool.submit(_run, part, job) for part in parts}, (0, 0)
             while pending:
                 finished, pending = wait(pending, 0.2, FIRST_EXCEPTION)
                 for future in finished:
@@ -66,10 +62,10 @@ def _start_worker(totals: Any, threads: int, alive: Any) -> None:
     threading.Thread(target=follow_parent, daemon=True).start()
 
 
-def _run(part: Part, job: Job, tokenizer: Path) -> None:
+def _run(part: Part, job: Job) -> None:
     def advance(size: int, tokens: int) -> None:
         with _totals.get_lock():
             _totals[0] += size
             _totals[1] += tokens
 
-    part.run(job, _encoder(tokenizer), advance)
+    part.run(job, _encoder(job), advance)

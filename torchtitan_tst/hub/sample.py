@@ -1,7 +1,6 @@
 """Rows of real tokens, for measuring a model's loss and counting its tokens."""
 
 from collections.abc import Sequence
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +8,9 @@ import torch
 from torch import Tensor
 
 from torchtitan_tst.data.config import Data
-from torchtitan_tst.data.loading.sources import find_all, open_shards
-from torchtitan_tst.data.loading.validation import ValidationRows
-from torchtitan_tst.data.text.documents import read_documents
+from torchtitan_tst.data.loading.survey import find_held_out
+from torchtitan_tst.data.loading.validation import ValidationRows, held_out_texts
+from torchtitan_tst.data.text.plain_text import as_plain_text
 from torchtitan_tst.data.text.tokenizer_folder import load_encoder
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.runs.description import Description
@@ -26,11 +25,12 @@ def sample_rows(
             f"This needs text or token shards, and no [data] section names any. Give {flag} PATH."
         )
     encoder = load_encoder(tokenizer)
-    paths, files = find_all(flag, entries)
-    texts = filter(None, chain.from_iterable(read_documents(file, data.text_field) for file in files))
+    found = find_held_out(flag, entries, data, encoder)
+    if found.files and not data.parse_special_tokens:
+        encoder = as_plain_text(encoder, tokenizer)
     rows = ValidationRows(
-        open_shards(paths, data, encoder, encoder.vocab_size, 1).shards if paths else [],
-        texts if files else None,
+        found.shards,
+        held_out_texts(found.files, data) if found.files else None,
         encoder,
         vocab_size=encoder.vocab_size,
         seq_len=length - 1,
@@ -44,7 +44,11 @@ def sample_rows(
 
 def data_section(description: Description) -> Data:
     """Where a run's data is, from any working folder, and how to read it."""
-    how = {key: description.settings[f"data.{key}"] for key in ("dtype", "text_field")}
+    keys, stored = (
+        ("dtype", "text_field", "parse_special_tokens", "skip_broken_records"),
+        description.values["data"],
+    )
+    how = {key: stored[key] for key in keys if key in stored}
     return Data(description.data("train"), description.data("validation"), **how)
 
 

@@ -64,7 +64,7 @@ _KEYS = {
         "stem": "layers mode init_scale",
         "training": "dataset dataset_path seq_len",
         "training.dataloader": "num_workers",
-        "data": "train seed weights superposition_weights dtype text_field",
+        "data": "train seed weights superposition_weights dtype text_field parse_special_tokens",
         "checkpoint": "initial_load_path initial_load_model_only initial_load_in_hf initial_load_in_hf_quantized",
         "debug": "seed",
         # Refused in any run.
@@ -91,7 +91,7 @@ _KEYS = {
             semi_sync_method""",
         "validation": "enable dataset dataset_path local_batch_size seq_len freq steps",
         "validation.dataloader": "num_workers persistent_workers pin_memory prefetch_factor",
-        "data": "validation check_tokenizer",
+        "data": "validation check_tokenizer skip_broken_records",
         "evaluation": "tasks data_dir limit num_fewshot batch_size max_length",
     },
 }

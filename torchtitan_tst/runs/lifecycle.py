@@ -21,7 +21,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchtitan_tst.collectives import on_first_rank
+from torchtitan_tst.collectives import KEEP_ALIVE_SECONDS, on_first_rank
 from torchtitan_tst.data.text.tokenizer_folder import copy_tokenizer
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.runs import lock, stop
@@ -101,19 +101,27 @@ class Lifecycle:
         """
         self._own_error = self._own_error or error
 
-    def after_step(self, step: int, health: Tensor) -> None:
+    def after_step(self, step: int, health: Tensor, has_data: Callable[[float], bool] | None = None) -> None:
         """Agree on whether to stop. Raises if `health`, a sum of losses and norms, is not finite on any rank.
 
         This is the step's one wait for the device, so it comes after the update has been launched. An update from a
         bad gradient is never saved: the error ends the run first.
+
+        `has_data(seconds)` says whether the next step's data has come within that time. While a rank is without it,
+        as in an outage, all keep meeting here. In the next step's collectives they would time out, unsaved.
         """
-        asked = stop.signalled.is_set() or (first_on_host() and stop.stop_file_exists(self.folder))
-        failing = dist.get_rank() if self._own_error else NO_RANK
-        requests = [torch.full_like(health, value, dtype=torch.int32) for value in (asked, failing)]
-        flags = torch.stack([(~health.isfinite()).int(), *requests])
-        dist.all_reduce(flags, dist.ReduceOp.MAX)
-        broken, asked, failing = flags.tolist()
-        self.stopping = bool(asked) or failing != NO_RANK
+        broken, waiting, self.stopping = False, True, False
+        while waiting and not (broken or self.stopping):
+            waiting = has_data is not None and not has_data(KEEP_ALIVE_SECONDS)
+            asked = stop.signalled.is_set() or (first_on_host() and stop.stop_file_exists(self.folder))
+            failing = dist.get_rank() if self._own_error else NO_RANK
+            requests = [
+                torch.full_like(health, value, dtype=torch.int32) for value in (waiting, asked, failing)
+            ]
+            flags = torch.stack([(~health.isfinite()).int(), *requests])
+            dist.all_reduce(flags, dist.ReduceOp.MAX)
+            broken, waiting, asked, failing = flags.tolist()
+            self.stopping = bool(asked) or failing != NO_RANK
         if failing != NO_RANK:
             messages = [str(self._own_error)]
             dist.broadcast_object_list(messages, src=failing)

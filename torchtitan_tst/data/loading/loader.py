@@ -1,25 +1,25 @@
 """The superposition loader: one rank's rows of raw tokens, read ahead in the background."""
 
-import atexit
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torchdata.nodes import Prefetcher
 
 from torchtitan_tst.data.config import Data
 from torchtitan_tst.data.loading.mix import Mix
 from torchtitan_tst.data.loading.plan import ReadPlan
+from torchtitan_tst.data.loading.read_ahead import ReadAhead
 from torchtitan_tst.data.loading.reader import RowReader
 from torchtitan_tst.data.loading.skips import Skips
 from torchtitan_tst.data.loading.sources import Source
 from torchtitan_tst.data.loading.state import NEW_STAGE, LoaderState
+from torchtitan_tst.data.loading.survey import Survey
 from torchtitan_tst.data.shards.shard_set import ShardSet
 from torchtitan_tst.data.text.encoder import Encoder
 from torchtitan_tst.errors import UsageError
 
-_PREFETCH = 8
+_EXTRA_MICROBATCHES = 8  # read ahead, beyond a whole step's
 
 
 class RowLoader:
@@ -30,6 +30,7 @@ class RowLoader:
     def __init__(
         self,
         sources: Sequence[Source],
+        survey: Survey,
         data: Data,
         encoder: Encoder,
         plan: ReadPlan,
@@ -48,27 +49,27 @@ class RowLoader:
         self._sources, self._plan, self._rank, self._first_step = sources, plan, rank, step
         self._mixes = Mix(data.superposition_weights or data.weights or [1]), Mix(data.weights or [1])
         self._skips = Skips(data.skip_steps)
-        self._settings = self._order_settings(data, encoder, ranks)
+        self._settings = self._order_settings(survey, data, encoder, ranks)
+        self._pins = survey.pins
         self._first = self._continued(saved) if saved else LoaderState(span=plan.span)
         starts = range(rank * batch_size, plan.rows_per_step, batch_size * ranks)
         shares = [range(start, start + batch_size) for start in starts]
-        self._reader = RowReader(sources, encoder, plan, self._mixes, self._skips, data.seed, shares)
-        self._batches: Prefetcher[torch.Tensor | UsageError] | None = None
+        self._reader = RowReader(
+            sources, encoder, plan, self._mixes, self._skips, data.seed, shares, step, self._first
+        )
+        self._microbatches = len(shares)
+        self._batches: ReadAhead[tuple[torch.Tensor, LoaderState]] | None = None
         self._consumed = self._first
         self._closed = False
 
     def __iter__(self) -> Iterator[torch.Tensor]:
-        if self._batches is None and not self._closed:
-            atexit.register(self._reader.close)
-            self._batches = Prefetcher(self._reader, _PREFETCH)
-            start = {"step": self._first_step, "microbatch": 0, "state": self._first}
-            self._batches.reset({"snapshot": start, "steps_since_snapshot": 0})
-        while self._batches is not None:
-            rows = next(self._batches)
-            if isinstance(rows, UsageError):
-                raise rows
-            self._consumed = self._batches.state_dict()["snapshot"]["state"]
+        while not self._closed:
+            rows, self._consumed = self._read_ahead().take()
             yield rows
+
+    def has_next_step(self, seconds: float) -> bool:
+        """Whether a further step's microbatches are read within `seconds`. Raises if they cannot be read."""
+        return self._read_ahead().has(self._microbatches, seconds)
 
     def state_dict(self) -> dict[str, Any]:
         """Covers the batches that were handed out, not those read ahead. Take it between steps."""
@@ -79,37 +80,65 @@ class RowLoader:
             "superposition_weights": not state.superposition_rows,
         }
         settings = {name: value for name, value in self._settings.items() if not unused.get(name)}
-        return replace(state, settings=settings, skips=self._skips.ranges).flatten(self._rank)
+        return replace(state, settings=settings, skips=self._skips.ranges, pins=self._pins).flatten(
+            self._rank
+        )
 
     def describe(self) -> list[str]:
         """How many tokens the run will have read by its end, and how many epochs of each source that is."""
+        before, after, end = self._rows_at_end()
+        span, width = self._first.span, self._plan.seq_len + 1
+        lines = [f"The run reads {(before * span + after) * width:,} tokens by step {end:,}"]
+        if before:
+            lines[0] += f": {before * span * width:,} in superposition and {after * width:,} after it"
+        for source, tokens in self._tokens_at_end():
+            lines.append(f"  {source.name}: {tokens:,} tokens, {_epochs(tokens, source)}")
+        if dropped := self._skips.between(self._first_step, end):
+            lines.append(f"  That includes {dropped:,} batches still to be dropped for data.skip_steps")
+        return lines
+
+    def warnings(self) -> list[str]:
+        """One for each source that the run will read more than once."""
+        return [
+            f"THE RUN REPEATS ITS DATA: it reads {tokens:,} tokens of {source.name}, {_epochs(tokens, source)}."
+            for source, tokens in self._tokens_at_end()
+            if source.tokens is not None and tokens > source.tokens
+        ]
+
+    def close(self) -> None:
+        """Stop reading ahead, and close the sources."""
+        self._closed = True
+        if self._batches:
+            self._batches.close()
+        self._reader.close()
+
+    def _read_ahead(self) -> ReadAhead[tuple[torch.Tensor, LoaderState]]:
+        self._batches = self._batches or ReadAhead(
+            self._reader.read, self._microbatches + _EXTRA_MICROBATCHES
+        )
+        return self._batches
+
+    def _rows_at_end(self) -> tuple[int, int, int]:
+        """The sequences read before and after the switch by the run's last step, and that step."""
         plan, first, done = self._plan, self._first, self._first_step
         end = max(done, plan.steps)
         switch = min(max(done, plan.switch_step), end)
         before = first.superposition_rows + self._batches_between(done, switch) * plan.rows_per_step
         after = first.next_token_rows + self._batches_between(switch, end) * plan.rows_per_step
-        width = plan.seq_len + 1
-        lines = [f"The run reads {(before * first.span + after) * width:,} tokens by step {end:,}"]
-        if before:
-            lines[0] += f": {before * first.span * width:,} in superposition and {after * width:,} after it"
-        for number, source in enumerate(self._sources):
-            rows = self._mixes[0].count(number, before) * first.span + self._mixes[1].count(number, after)
-            lines.append(f"  {source.name}: {rows * width:,} tokens, {_epochs(rows * width, source)}")
-        if dropped := self._skips.between(done, end):
-            lines.append(f"  That includes {dropped:,} batches still to be dropped for data.skip_steps")
-        return lines
+        return before, after, end
 
-    def close(self) -> None:
-        """Stop reading ahead, and close the sources."""
-        self._closed = True
-        self._reader.close()
-        atexit.unregister(self._reader.close)
-        self._batches = None  # Dropping a Prefetcher is the only public way to end its thread.
+    def _tokens_at_end(self) -> Iterator[tuple[Source, int]]:
+        before, after, _ = self._rows_at_end()
+        for number, source in enumerate(self._sources):
+            rows = self._mixes[0].count(number, before) * self._first.span + self._mixes[1].count(
+                number, after
+            )
+            yield source, rows * (self._plan.seq_len + 1)
 
     def _batches_between(self, done: int, step: int) -> int:
         return step - done + self._skips.between(done, step)
 
-    def _order_settings(self, data: Data, encoder: Encoder, ranks: int) -> dict[str, Any]:
+    def _order_settings(self, survey: Survey, data: Data, encoder: Encoder, ranks: int) -> dict[str, Any]:
         sharded = [isinstance(source.content, ShardSet) for source in self._sources]
         settings: dict[str, Any] = {
             "kind": "data.train" if data.train else "training.dataset",
@@ -119,7 +148,9 @@ class RowLoader:
             "superposition_weights": self._mixes[0].weights,
         }
         if data.train:
-            settings["seed"] = data.seed
+            settings |= {"seed": data.seed, "samples": [found.sampled for found in survey.train]}
+        if data.train and not all(sharded):
+            settings["special_tokens"] = survey.parses_special_tokens
         if any(sharded):
             settings["seq_len"] = self._plan.seq_len
         if not all(sharded):

@@ -1,13 +1,10 @@
-"""The torchdata node that puts one rank's microbatches together from the sources."""
+"""Put one rank's microbatches together from the sources."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from threading import Lock
-from typing import Any
 
 import numpy as np
 import torch
-from torchdata.nodes import BaseNode
 
 from torchtitan_tst.data.loading.mix import Mix
 from torchtitan_tst.data.loading.order import RowOrder, permute
@@ -18,11 +15,10 @@ from torchtitan_tst.data.loading.state import LoaderState
 from torchtitan_tst.data.loading.stream import StreamState, TokenStream
 from torchtitan_tst.data.shards.shard_set import ShardSet
 from torchtitan_tst.data.text.encoder import Encoder
-from torchtitan_tst.errors import UsageError
 
 
-class RowReader(BaseNode[torch.Tensor | UsageError]):
-    """Yields bad data's error as an item, since torchdata would bury its message in a traceback."""
+class RowReader:
+    """Reads one rank's microbatches in order, from a step and a loader state on."""
 
     def __init__(
         self,
@@ -33,53 +29,33 @@ class RowReader(BaseNode[torch.Tensor | UsageError]):
         skips: Skips,
         seed: int,
         shares: Sequence[range],
+        step: int,
+        state: LoaderState,
     ) -> None:
         """`mixes` are for before and after the switch. `shares` are this rank's microbatches in a step."""
-        super().__init__()
-        self._sources, self._encoder, self._plan = sources, encoder, plan
+        self._sources, self._plan = sources, plan
         self._mixes, self._skips, self._seed, self._shares = mixes, skips, seed, shares
-        self._streams: dict[int, TokenStream] = {}
-        self._busy = Lock()
-        self._error: UsageError | None = None
-
-    def reset(self, initial_state: dict[str, Any] | None = None) -> None:
-        """Go to the step, microbatch and loader state in `initial_state`, which is required."""
-        super().reset(initial_state)
-        assert initial_state is not None, "the reader must be told its step"
-        self._step: int = initial_state["step"]
-        self._microbatch: int = initial_state["microbatch"]
-        self._state: LoaderState = initial_state["state"]
-        saved = self._state.streams or {}
+        self._step, self._microbatch, self._state = step, 0, state
+        saved = state.streams or {}
         self._streams = {
-            number: TokenStream(source.content, self._encoder, StreamState(**saved.get(number, {})))
-            for number, source in enumerate(self._sources)
+            number: TokenStream(source.content, encoder, StreamState(**saved.get(number, {})))
+            for number, source in enumerate(sources)
             if not isinstance(source.content, ShardSet)
         }
 
-    def get_state(self) -> dict[str, Any]:
-        """The step, microbatch and loader state from which `reset` continues with the next microbatch."""
+    def read(self) -> tuple[torch.Tensor, LoaderState]:
+        """The next microbatch of tokens, and the loader's state after it."""
+        tokens = torch.from_numpy(self._next_rows())
         streams = {number: vars(stream.state) for number, stream in self._streams.items()}
-        state = replace(self._state, streams=streams or None)
-        return {"step": self._step, "microbatch": self._microbatch, "state": state}
-
-    def next(self) -> torch.Tensor | UsageError:
-        """The next microbatch of tokens. Once reading has raised a `UsageError`, every call returns that error."""
-        with self._busy:
-            try:
-                return self._error or torch.from_numpy(self._next_rows())
-            except UsageError as error:
-                self._error = error
-                return error
+        return tokens, replace(self._state, streams=streams or None)
 
     def close(self) -> None:
-        """Waits for the read under way, so that no thread is inside a library when Python exits."""
-        self._error = UsageError("The loader is closed.")
-        with self._busy:
-            for stream in self._streams.values():
-                stream.close()
-            for source in self._sources:
-                if isinstance(source.content, ShardSet):
-                    source.content.close()
+        """Close the sources."""
+        for stream in self._streams.values():
+            stream.close()
+        for source in self._sources:
+            if isinstance(source.content, ShardSet):
+                source.content.close()
 
     def _next_rows(self) -> np.ndarray:
         superposition = self._plan.in_superposition(self._step + 1)

@@ -3,18 +3,21 @@
 import json
 import pickle
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from torchtitan_tst import pickles
-from torchtitan_tst.errors import UsageError
+from torchtitan_tst.data.pins import Pins
+from torchtitan_tst.errors import UsageError, refuse_newer_format
 
-VERSION = 1
+VERSION = 2
 KEY = "order"
 SETTINGS = {
     "kind": "Where the data comes from",
     "tokenizer": "The tokenizer (model.hf_assets_path)",
     "files": "The content of data.train",
+    "samples": "The content of data.train",
+    "special_tokens": "data.parse_special_tokens",
     "dataset": "training.dataset",
     "weights": "data.weights",
     "superposition_weights": "data.superposition_weights (or data.weights before the switch)",
@@ -43,10 +46,12 @@ class LoaderState:
     """That of the superposition rows."""
     streams: Any = None
     """This rank's place in its text, in built-in types. Shards need none."""
+    pins: Pins = field(default_factory=Pins)
 
     def flatten(self, rank: int) -> dict[str, str | bytes]:
         """The state as checkpoint entries: JSON that all ranks share, and this rank's place in its text, if any."""
         shared = {name: value for name, value in vars(self).items() if name != "streams"}
+        shared["pins"] = asdict(self.pins)
         flat: dict[str, str | bytes] = {KEY: json.dumps({"version": VERSION, **shared})}
         if self.streams is not None:
             flat[f"streams_{rank}"] = pickle.dumps(self.streams)
@@ -56,8 +61,8 @@ class LoaderState:
     def restore(cls, lookup: Callable[[str], Any], rank: int) -> "LoaderState":
         """`lookup` gives a value that `flatten` made on any rank, or None."""
         shared = json.loads(lookup(KEY))
-        if (version := shared.pop("version")) > VERSION:
-            raise UsageError(f"The checkpoint's loader state has version {version}. Upgrade torchtitan-tst.")
+        refuse_newer_format("The checkpoint's loader state", version := shared.pop("version"), VERSION)
+        shared["pins"] = Pins(version_1=True) if version == 1 else Pins(**shared["pins"])
         streams = lookup(f"streams_{rank}")
         return cls(**shared, streams=None if streams is None else pickles.loads(streams))
 

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from dataclasses import field as dataclass_field
 from itertools import count, islice
 from typing import Any, Protocol
 
@@ -10,8 +11,9 @@ import numpy as np
 
 from torchtitan_tst.data.loading.order import Key, permute
 from torchtitan_tst.data.text.background import map_ahead
-from torchtitan_tst.data.text.documents import TextFile, batched, read_documents
+from torchtitan_tst.data.text.documents import BrokenRecord, BrokenRecords, batched, read_documents
 from torchtitan_tst.data.text.encoder import Encoder
+from torchtitan_tst.data.text.text_file import TextFile
 from torchtitan_tst.errors import UsageError
 
 CHUNK = 2**20
@@ -85,6 +87,8 @@ class FileTexts:
     key: Key
     rank: int
     ranks: int
+    skip_broken: bool = False
+    broken: BrokenRecords = dataclass_field(default_factory=BrokenRecords)
 
     def chunks(self, position: tuple[int, int, int] | None) -> Iterator[Chunk]:
         """A position is an epoch, a file's place in it, and the number of that file's records done."""
@@ -111,14 +115,19 @@ class FileTexts:
         sharers, turn = self.ranks // groups, self.rank // groups
         for place in range(first_file, len(files)):
             number = permute(place, len(files), (*self.key, epoch))
-            for record, text in islice(enumerate(read_documents(files[number], self.field)), done, None):
-                if text and (number + record) % sharers == turn:
+            texts = read_documents(files[number], self.field, skip_broken=self.skip_broken)
+            for record, text in islice(enumerate(texts), done, None):
+                if (number + record) % sharers != turn:
+                    continue
+                if text:
                     yield text, place, record + 1
+                elif isinstance(text, BrokenRecord):
+                    self.broken.add(text)
             done = 0
 
     def _can_split(self, groups: int) -> bool:
         """Whether the files fall into so many groups of nearly equal size."""
         if self.ranks % groups or len(self.files) < groups:
             return False
-        sizes = [sum(file.size or 1 for file in self.files[group::groups]) for group in range(groups)]
+        sizes = [sum(file.local_size or 1 for file in self.files[group::groups]) for group in range(groups)]
         return max(sizes) <= 1.1 * min(sizes)

@@ -10,12 +10,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from torchtitan_tst.data.config import Data
 from torchtitan_tst.data.loading.stream import CHUNK
 from torchtitan_tst.data.shards.formats import Shard
 from torchtitan_tst.data.shards.shard_set import ShardSet
 from torchtitan_tst.data.text.background import map_ahead
-from torchtitan_tst.data.text.documents import batched
+from torchtitan_tst.data.text.documents import BrokenRecord, BrokenRecords, batched, read_documents
 from torchtitan_tst.data.text.encoder import Encoder
+from torchtitan_tst.data.text.text_file import TextFile
 from torchtitan_tst.errors import UsageError
 
 MISSING = -100
@@ -55,18 +57,40 @@ class ValidationRows:
                 "Hold out more, or lower validation.seq_len."
             )
         self.rows = min(self._available, limit or self._available)
-        self._shards.fingerprint()  # Meets an id outside the vocabulary now, not after the first steps.
 
     def __len__(self) -> int:
         return -(-self.rows // (self._batch_size * self._ranks))
 
     def __iter__(self) -> Iterator[torch.Tensor]:
+        errors: list[UsageError] = []
+        for batch in self.batches(errors):
+            if errors:
+                raise errors[0]
+            yield batch
+
+    def batches(self, errors: list[UsageError]) -> Iterator[torch.Tensor]:
+        """A read that fails is added to `errors`, and the rest is missing, so that all ranks stay in step."""
         mine = range(self._rank, self.rows, self._ranks)
         for start in range(0, len(self) * self._batch_size, self._batch_size):
             batch = np.full((self._batch_size, self._width), MISSING, np.int64)
-            for number, row in zip(mine[start : start + self._batch_size], batch, strict=False):
-                self._shards.read(number * self._available // self.rows * self._width, row)
+            try:
+                for number, row in zip(mine[start : start + self._batch_size], batch, strict=False):
+                    self._shards.read(number * self._available // self.rows * self._width, row)
+            except UsageError as error:
+                errors.append(error)
+                batch[:], mine = MISSING, range(0)
             yield torch.from_numpy(batch)
+
+
+def held_out_texts(files: Sequence[TextFile], data: Data) -> Iterator[str]:
+    """The documents of some text files, in order."""
+    broken = BrokenRecords()
+    for file in files:
+        for text in read_documents(file, data.text_field, skip_broken=data.skip_broken_records):
+            if text:
+                yield text
+            elif isinstance(text, BrokenRecord):
+                broken.add(text)
 
 
 def _spill(texts: Iterable[str], encoder: Encoder, path: Path, limit: int | None) -> Shard:

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy
 
+from torchtitan_tst.data.retry import retrying
 from torchtitan_tst.data.shards.megatron import read_index
 from torchtitan_tst.errors import UsageError
 
@@ -30,19 +31,28 @@ class Shard:
 
 def open_shard(path: Path, dtype: str | None) -> Shard:
     """`dtype` is used only if the file does not state its own."""
-    try:
+
+    def read() -> Shard:
         size = path.stat().st_size
         shard = _self_described(path, size) or _headerless(path, size, dtype)
+        check_size(shard, size)
+        return shard
+
+    try:
+        return retrying(path, read)
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
+
+
+def check_size(shard: Shard, size: int) -> None:
+    """Refuse a file of `size` bytes that cannot be this shard."""
     expected = shard.offset + shard.tokens * shard.dtype.itemsize
     if size != expected:
-        problem = "is truncated" if size < expected else "is longer than its header or index says"
+        problem = "is truncated" if size < expected else "is longer than its header, index or manifest says"
         raise UsageError(
-            f"{path} {problem}: it has {size:,} bytes, and {shard.tokens:,} {shard.dtype.name} tokens take "
+            f"{shard.path} {problem}: it has {size:,} bytes, and {shard.tokens:,} {shard.dtype.name} tokens take "
             f"{expected:,}. Copy or tokenize it again."
         )
-    return shard
 
 
 def _self_described(path: Path, size: int) -> Shard | None:

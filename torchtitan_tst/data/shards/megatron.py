@@ -19,6 +19,11 @@ _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type code, sequences, docu
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # 6 and 7 are floats
 
 
+def token_type(vocab_size: int) -> np.dtype:
+    """The type in which we store a vocabulary's ids. Megatron has no uint32."""
+    return np.dtype("<u2" if vocab_size <= 2**16 else "<i4")
+
+
 def read_index(path: Path) -> tuple[np.dtype, int]:
     """The token type and count that an index states, from its header and last entry alone."""
     with path.open("rb") as file:
@@ -47,8 +52,8 @@ class ShardWriter:
         self.path = path
         self.tokens = 0
         self.lengths = array("i")
-        self._code = 8 if vocab_size <= 2**16 else 4
-        self._dtype = np.dtype(_DTYPES[self._code])
+        self._dtype = token_type(vocab_size)
+        self._code = next(code for code, dtype in _DTYPES.items() if dtype == self._dtype)
         for abandoned in path.parent.glob(f".{path.name}.*"):
             abandoned.unlink(missing_ok=True)
         self._draft = draft_of(path)

@@ -3,13 +3,17 @@
 import os
 import weakref
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from functools import partial
 from hashlib import sha256
 from itertools import accumulate
 
 import numpy as np
 
-from torchtitan_tst.data.shards.formats import Shard
+from torchtitan_tst.data.retry import cause_of, retrying
+from torchtitan_tst.data.shards.formats import Shard, check_size
+from torchtitan_tst.data.spread import map_files
 from torchtitan_tst.errors import UsageError
 
 _OPEN_FILES = 128
@@ -38,21 +42,6 @@ class ShardSet:
             self._read_shard(number, start - self._starts[number], out[:count])
             start, out = (start + count) % self.tokens, out[count:]
 
-    def sample(self, number: int) -> np.ndarray:
-        """`(3, tokens)` from the start, middle and end of one shard."""
-        tokens = self.shards[number].tokens
-        sample = np.empty((3, min(tokens, _SAMPLE)), np.int64)
-        for place, window in enumerate(sample):
-            self._read_shard(number, (tokens - len(window)) * place // 2, window)
-        return sample
-
-    def fingerprint(self) -> str:
-        """A digest of each shard's size and sample. Moving or renaming the files keeps it."""
-        digest = sha256()
-        for number, shard in enumerate(self.shards):
-            digest.update(str(shard.tokens).encode() + self.sample(number).astype("<u4").tobytes())
-        return digest.hexdigest()[:16]
-
     def close(self) -> None:
         """Close the shard files that are open."""
         _close_all(self._descriptors)
@@ -61,9 +50,9 @@ class ShardSet:
         shard = self.shards[number]
         size, offset = len(out) * shard.dtype.itemsize, shard.offset + start * shard.dtype.itemsize
         try:
-            content = os.pread(self._descriptor(number), size, offset)
+            content = retrying(shard.path, partial(self._read_bytes, number, size, offset))
         except OSError as error:
-            raise UsageError(f"Cannot read {shard.path}: {error.strerror}.") from error
+            raise UsageError(f"Cannot read {shard.path}: {cause_of(error)}.") from error
         if len(content) < size:
             raise UsageError(f"{shard.path} has been truncated since the run started.")
         out[:] = np.frombuffer(content, shard.dtype)
@@ -76,12 +65,45 @@ class ShardSet:
                 "(model.hf_assets_path, model.flavor), and check data.dtype if it has no header."
             )
 
-    def _descriptor(self, number: int) -> int:
-        if number not in self._descriptors:
-            if len(self._descriptors) >= self._open_files:
-                os.close(self._descriptors.popitem()[1])  # Under a shuffle, any one is as good to lose.
-            self._descriptors[number] = os.open(self.shards[number].path, os.O_RDONLY)
-        return self._descriptors[number]
+    def _read_bytes(self, number: int, size: int, offset: int) -> bytes:
+        try:
+            if number not in self._descriptors:
+                if len(self._descriptors) >= self._open_files:
+                    os.close(self._descriptors.popitem()[1])  # Under a shuffle, any one is as good to lose.
+                self._descriptors[number] = os.open(self.shards[number].path, os.O_RDONLY)
+                check_size(self.shards[number], os.fstat(self._descriptors[number]).st_size)
+            return os.pread(self._descriptors[number], size, offset)
+        except (OSError, UsageError):
+            with suppress(KeyError, OSError):  # The next attempt needs a fresh handle.
+                os.close(self._descriptors.pop(number))
+            raise
+
+
+def sample(shard: Shard, vocab_size: int) -> np.ndarray:
+    """`(3, tokens)` from the start, middle and end of a shard. Refuses an id outside the vocabulary."""
+    windows = np.empty((3, min(shard.tokens, _SAMPLE)), np.int64)
+    with closing(ShardSet([shard], vocab_size)) as tokens:
+        for place, window in enumerate(windows):
+            tokens.read((shard.tokens - len(window)) * place // 2, window)
+    return windows
+
+
+def fingerprint(shards: Sequence[Shard], vocab_size: int) -> str:
+    """A digest of each shard's size and sample. Moving or renaming the files keeps it."""
+    return fingerprint_of(shards, samples(shards, vocab_size))
+
+
+def samples(shards: Sequence[Shard], vocab_size: int) -> Iterator[np.ndarray]:
+    """Each shard's `sample`, in order."""
+    return map_files(partial(sample, vocab_size=vocab_size), shards)
+
+
+def fingerprint_of(shards: Sequence[Shard], windows: Iterator[np.ndarray]) -> str:
+    """`fingerprint`, for shards whose samples are being read anyway. It is stored, so it must never change."""
+    digest = sha256()
+    for shard, each in zip(shards, windows, strict=True):
+        digest.update(str(shard.tokens).encode() + each.astype("<u4").tobytes())
+    return digest.hexdigest()[:16]
 
 
 def _close_all(descriptors: dict[int, int]) -> None:

@@ -21,7 +21,7 @@ PIECE = 2**16
 """Longer documents are tokenized in pieces: whole, one takes one core and over 100 bytes a character."""
 MAX_PIECE = 2**24
 _CONTEXT = 256
-_WORD_END = re.compile(r"(?<=\w)\W")
+WORD_END = re.compile(r"(?<=\w)\W")
 
 
 class Encoder(Protocol):
@@ -106,7 +106,7 @@ class BatchEncoder:
         """
         start, context = 0, 0
         while len(text) - start > 2 * PIECE:
-            for match in _WORD_END.finditer(text, start + PIECE, start + MAX_PIECE):
+            for match in WORD_END.finditer(text, start + PIECE, start + MAX_PIECE):
                 cut = match.start()
                 before = self._ids(text[cut - _CONTEXT : cut])
                 if self._ids(text[cut - _CONTEXT : cut + _CONTEXT])[: len(before)] == before:

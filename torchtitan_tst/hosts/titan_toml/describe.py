@@ -102,12 +102,16 @@ def _data(run: Run) -> dict[str, Any]:
     if config.data.train or config.validation.enable:
         found["tokenizer"] = encoder.fingerprint
     if config.data.train:
-        sources = open_sources(config.data, encoder, vocab_size, 0, 1)
+        sources = open_sources(run.survey, config.data, vocab_size, 0, 1)
         found["train"] = [source.fingerprint for source in sources]
+        if samples := [source.sampled for source in run.survey.train if source.files]:
+            found["train_text"] = samples  # its fingerprint goes only by names and sizes
         sizes = [source.tokens for source in sources]
     if config.validation.enable:
         digest = sha256(str(config.validation.seq_len).encode())
-        for rows in validation_rows(config, run.tokenizer, vocab_size=vocab_size, dp_rank=0, dp_world_size=1):
+        for rows in validation_rows(
+            config, run.tokenizer, run.survey, vocab_size=vocab_size, dp_rank=0, dp_world_size=1
+        ):
             digest.update(rows[rows[:, 0] >= 0].numpy().astype("<u4").tobytes())
         found["validation"].append([run.start.step, digest.hexdigest()[:16]])
     if weights := _initial_weights(run):

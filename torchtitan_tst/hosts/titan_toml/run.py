@@ -1,7 +1,7 @@
 """One run's plan: everything that follows from its config and checkpoint, before any weights exist."""
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ from torchtitan.distributed import ParallelDims
 from torchtitan.protocols.train_spec import TrainSpec
 
 from torchtitan_tst.data.loading.plan import ReadPlan
+from torchtitan_tst.data.loading.survey import Survey
 from torchtitan_tst.data.text.tokenizer_folder import resolve_tokenizer
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.hosts.titan_toml import checks
@@ -37,6 +38,7 @@ class Run:
     origin: Origin | None
     start: Record
     started_at: float | None = None
+    survey: Survey = field(init=False)  # once the data has been opened
 
     @classmethod
     def plan(cls, config: Config, spec: TrainSpec, world_size: int) -> "Run":

@@ -17,7 +17,7 @@ from torchtitan.protocols.train_spec import TrainSpec
 from torchtitan.tools import utils
 from torchtitan.tools.logging import logger
 
-from torchtitan_tst.collectives import barrier
+from torchtitan_tst.collectives import barrier, on_first_rank_without_timeout
 from torchtitan_tst.errors import UsageError, exit_with
 from torchtitan_tst.hosts.titan_toml import low_precision
 from torchtitan_tst.hosts.titan_toml.accumulation import reduce_once
@@ -137,10 +137,10 @@ class Builder:
     def loader(self, *, job_config: Config, tokenizer: Any, dp_rank: int, dp_world_size: int) -> Batches:
         """Open the data, which is the last thing that can refuse the config. Then take the dump folder."""
         run, rank = self.run, {"dp_rank": dp_rank, "dp_world_size": dp_world_size}
-        rows, checkpoint = open_rows(run, **rank), job_config.checkpoint
+        rows, checkpoint = open_rows(run, on_first_rank_without_timeout, **rank), job_config.checkpoint
         if job_config.validation.enable:
             self.held_out = validation_rows(
-                job_config, tokenizer, vocab_size=run.model_args.vocab_size, **rank
+                job_config, tokenizer, run.survey, vocab_size=run.model_args.vocab_size, **rank
             )
         self.lifecycle = Lifecycle(
             run.folder,
@@ -156,6 +156,8 @@ class Builder:
         if dist.get_rank() == 0:
             for line in (str(self.sizes), run.describe_schedule(), *rows.describe()):
                 logger.info(line)
+            for line in (*run.survey.warnings, *rows.warnings()):
+                logger.warning(line)
             if run.start.step and not run.restores("dataloader"):
                 logger.warning(
                     "The data is read from its start. Later restarts will go on from where it then is."

@@ -20,6 +20,7 @@ from torchtitan_tst.errors import UsageError, exit_with
 from torchtitan_tst.hosts.titan_toml.checkpointer import Checkpointer
 from torchtitan_tst.hosts.titan_toml.data.batches import Batches
 from torchtitan_tst.hosts.titan_toml.fixes.hugging_face import lost_in_stock
+from torchtitan_tst.hosts.titan_toml.validate import UnreadableValidation
 from torchtitan_tst.runs import stop
 from torchtitan_tst.runs.lifecycle import NO_SPACE
 from torchtitan_tst.torch_internals import mix_in
@@ -79,10 +80,14 @@ class Trainer(StockTrainer):
             super().train_step(data_iterator)
         if not self.run.config.validation.enable:
             return
-        if self.validator.should_validate(self.step):
-            self.validator.validate(self.model_parts, self.step)
-        elif self.step == self.run.start.step + 1:
-            self.validator.try_out(self.model_parts)
+        try:
+            if self.validator.should_validate(self.step):
+                self.validator.validate(self.model_parts, self.step)
+            elif self.step == self.run.start.step + 1:
+                self.validator.try_out(self.model_parts)
+        except UnreadableValidation as error:
+            logger.error(f"Step {self.step} has no validation loss. {error}")
+            self.lifecycle.fail_after_saving(error)
 
     def should_continue_training(self) -> bool:
         """A request that came during start-up stops the run before its first step."""
@@ -98,6 +103,7 @@ class Trainer(StockTrainer):
             finally:
                 self.checkpointer.wait()
                 self.dataloader.rows.close()
+            self.lifecycle.close(self.step)
         except UsageError as error:
             self._fail(error)
         except CheckpointException as error:
@@ -106,7 +112,6 @@ class Trainer(StockTrainer):
             if error.errno not in NO_SPACE:
                 raise
             self._fail(self.lifecycle.could_not_write(error))
-        self.lifecycle.close(self.step)
 
     def _fail(self, error: UsageError) -> None:
         self.close()
@@ -116,7 +121,7 @@ class Trainer(StockTrainer):
         health = self.losses + self.grad_norm.to(self.device)
         if self.run.start.stem:
             health += self.model_parts[0].stem_tables.tables.last_norm
-        self.lifecycle.after_step(self.step, health)
+        self.lifecycle.after_step(self.step, health, self.dataloader.has_next_step)
 
     @contextmanager
     def _keeping_the_clipping_norm(self) -> Iterator[None]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 from torchtitan.components.dataloader import BaseDataLoader
+from torchtitan.tools.logging import logger
 
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.hosts.titan_toml.data.rows import Rows
@@ -50,6 +51,19 @@ class Batches(BaseDataLoader):
                 self._rows_state = self.rows.state_dict()
                 ahead = self._read(rows, self.step + 1)
             yield from batches
+
+    def has_next_step(self, seconds: float) -> bool:
+        """Whether all that the next step will read comes within `seconds`. If it cannot, the run saves and stops."""
+        if self.step + (2 if self.plan_ahead else 1) > self.run.config.training.steps:
+            return True
+        try:
+            return self.rows.has_next_step(seconds)
+        except UsageError as error:
+            self.lifecycle.fail_after_saving(error)
+        except Exception as error:  # from a data set's own code, or its connection
+            logger.exception("Reading the data failed.")
+            self.lifecycle.fail_after_saving(UsageError(f"Reading the data failed: {error!r}."))
+        return True
 
     def _read(self, rows: Iterator[Any], step: int) -> list[Batch]:
         """A step's microbatches, or none if the data ends before the step does."""

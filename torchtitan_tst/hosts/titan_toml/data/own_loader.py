@@ -12,6 +12,7 @@ from torchtitan_tst import pickles
 from torchtitan_tst.data.loading.plan import ReadPlan
 from torchtitan_tst.data.loading.skips import Skips
 from torchtitan_tst.data.loading.state import KEY, NEW_STAGE, LoaderState
+from torchtitan_tst.data.pins import Pins
 from torchtitan_tst.errors import UsageError
 
 PICKLE_HEADERS = tuple(pickle.PROTO + bytes([protocol]) for protocol in range(pickle.HIGHEST_PROTOCOL + 1))
@@ -26,12 +27,13 @@ class OwnRows:
         loader: BaseDataLoader,
         plan: ReadPlan,
         skips: Skips,
+        pins: Pins,
         *,
         microbatches: int,
         rank: int,
         ranks: int,
     ) -> None:
-        self._loader, self._plan, self._skips = loader, plan, skips
+        self._loader, self._plan, self._skips, self._pins = loader, plan, skips, pins
         self._microbatches, self._rank = microbatches, rank
         self._settings = {"kind": "the train spec's loader", "ranks": ranks}
         self._first_step = 0
@@ -67,11 +69,16 @@ class OwnRows:
             if kept < self._microbatches:
                 return
 
+    def has_next_step(self, seconds: float) -> bool:
+        """Always True: the wrapped loader is asked only when a step needs its batches."""
+        return True
+
     def state_dict(self) -> dict[str, Any]:
         """The wrapped loader's state and the settings to check on resume, as flat checkpoint entries."""
-        return LoaderState(self._settings, self._skips.ranges, streams=self._loader.state_dict()).flatten(
-            self._rank
+        state = LoaderState(
+            self._settings, self._skips.ranges, streams=self._loader.state_dict(), pins=self._pins
         )
+        return state.flatten(self._rank)
 
     def describe(self) -> list[str]:
         """One line for the log, which says how many tokens the run reads."""
@@ -79,6 +86,10 @@ class OwnRows:
         return [
             f"The run reads {tokens:,} tokens by step {self._plan.steps:,}, from the train spec's own loader"
         ]
+
+    def warnings(self) -> list[str]:
+        """None, since nothing is known of the wrapped loader's data."""
+        return []
 
     def close(self) -> None:
         """Close the wrapped loader, if it has a `close` method."""

@@ -1,10 +1,10 @@
 """A TorchTitan job's rows of tokens: from `[data]`, `training.dataset` or the train spec's own loader."""
 
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,12 +13,15 @@ from torchtitan.components.tokenizer import BaseTokenizer
 from torchtitan.hf_datasets.text_datasets import build_text_dataloader
 
 from torchtitan_tst.data.loading.loader import RowLoader
+from torchtitan_tst.data.loading.overlap import EFFECT, OVERLAP
 from torchtitan_tst.data.loading.plan import ReadPlan
 from torchtitan_tst.data.loading.skips import Skips
-from torchtitan_tst.data.loading.sources import find_all, id_limit, open_shards, open_sources
-from torchtitan_tst.data.loading.state import KEY, NEW_STAGE, LoaderState
-from torchtitan_tst.data.loading.validation import ValidationRows
-from torchtitan_tst.data.text.documents import read_documents
+from torchtitan_tst.data.loading.sources import open_sources
+from torchtitan_tst.data.loading.state import KEY, NEW_STAGE, SETTINGS, LoaderState
+from torchtitan_tst.data.loading.survey import Survey, survey_data
+from torchtitan_tst.data.loading.validation import ValidationRows, held_out_texts
+from torchtitan_tst.data.pins import Pins
+from torchtitan_tst.data.shards.checks import id_limit
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.hosts.titan_toml.config import Config, flat_settings
 from torchtitan_tst.hosts.titan_toml.data.dataset import dataset_source, from_stock, open_dataset
@@ -40,11 +43,17 @@ class Rows(Protocol):
         inputs. Those come as it made them, as `(inputs, labels)`.
         """
 
+    def has_next_step(self, seconds: float) -> bool:
+        """Whether a further step's microbatches are read within `seconds`. Raises if they cannot be read."""
+
     def state_dict(self) -> dict[str, Any]:
         """Flat, and to be saved under `dataloader.`."""
 
     def describe(self) -> list[str]:
         """Lines that tell the user what the run reads."""
+
+    def warnings(self) -> list[str]:
+        """What the user must not miss, such as that the run will repeat its data."""
 
     def close(self) -> None:
         """Release the loader's files and background threads."""
@@ -54,6 +63,7 @@ def train_rows(
     config: Config,
     tokenizer: BaseTokenizer | None,
     plan: ReadPlan,
+    survey: Survey,
     *,
     vocab_size: int,
     dp_rank: int,
@@ -65,8 +75,6 @@ def train_rows(
     """The rows after `step` steps: from where `saved` stood, or from the start of the data if it is None."""
     data, training = config.data, config.training
     lookup = _lookup(saved) if saved and step else None
-    if not data.train and (data.weights or data.superposition_weights):
-        raise UsageError("data.weights needs data.train, the sources to mix.")
     # TorchTitan's workers each read the data set in their own way, which only its own loader reproduces.
     workers = training.dataloader.num_workers and not plan.switch_step
     if not data.train and (stock_builder is not build_text_dataloader or workers):
@@ -79,15 +87,15 @@ def train_rows(
             dp_world_size=dp_world_size, dp_rank=dp_rank, tokenizer=tokenizer, job_config=config
         )
         microbatches = plan.rows_per_step // (training.local_batch_size * dp_world_size)
-        own = OwnRows(
-            loader, plan, Skips(data.skip_steps), microbatches=microbatches, rank=dp_rank, ranks=dp_world_size
-        )
+        skips, rank = Skips(data.skip_steps), {"rank": dp_rank, "ranks": dp_world_size}
+        own = OwnRows(loader, plan, skips, survey.pins, microbatches=microbatches, **rank)
         own.start_at(step, lookup)
         return own
 
-    encoder = as_encoder(tokenizer, vocab_size)
+    has_text = any(found.files for found in survey.train)
+    encoder = as_encoder(tokenizer, vocab_size, plain_text=has_text and not survey.parses_special_tokens)
     if data.train:
-        sources = open_sources(data, encoder, vocab_size, dp_rank, dp_world_size)
+        sources = open_sources(survey, data, id_limit(data, encoder, vocab_size), dp_rank, dp_world_size)
     else:
         sources = [dataset_source(training.dataset, training.dataset_path, encoder, dp_rank, dp_world_size)]
     if lookup is None:
@@ -99,6 +107,7 @@ def train_rows(
         state = from_stock(lookup(f"dp_rank_{dp_rank}"), sources[0], step * plan.rows_per_step)
     return RowLoader(
         sources,
+        survey,
         data,
         encoder,
         plan,
@@ -110,21 +119,44 @@ def train_rows(
     )
 
 
+def survey_of(
+    config: Config, tokenizer: BaseTokenizer | None, vocab_size: int, saved: SavedState | None
+) -> Survey:
+    """Find and check the config's `[data]`. A run that goes on from `saved` keeps the inputs that it began with."""
+    data, training, validation = config.data, config.training, config.validation
+    lookup = _lookup(saved) if saved else None
+    begun = LoaderState.restore(lookup, 0).pins if lookup and lookup(KEY) is not None else None
+    if not data.train and (data.weights or data.superposition_weights):
+        raise UsageError("data.weights needs data.train, the sources to mix.")
+    if data.train or (data.validation and validation.enable):
+        encoder = as_encoder(tokenizer, vocab_size)
+        return survey_data(data, encoder, vocab_size, begun=begun, validates=validation.enable)
+    same = (training.dataset, training.dataset_path) == (validation.dataset, validation.dataset_path)
+    warnings = [f"{OVERLAP}: both read {training.dataset}. {EFFECT}"] if same and validation.enable else []
+    return Survey([], None, begun or Pins(), True, warnings)
+
+
 def validation_rows(
-    config: Config, tokenizer: BaseTokenizer | None, *, vocab_size: int, dp_rank: int, dp_world_size: int
+    config: Config,
+    tokenizer: BaseTokenizer | None,
+    survey: Survey,
+    *,
+    vocab_size: int,
+    dp_rank: int,
+    dp_world_size: int,
 ) -> ValidationRows:
     """The held-out rows of `data.validation`, or else of `validation.dataset`."""
-    data, validation = config.data, config.validation
-    encoder = as_encoder(tokenizer, vocab_size)
-    paths, files = find_all("data.validation", data.validation)
+    data, validation, found = config.data, config.validation, survey.validation
     texts: Iterator[str] | None = None
-    if files:
-        texts = filter(None, chain.from_iterable(read_documents(file, data.text_field) for file in files))
-    elif not paths:
+    if found is None:
         stock = open_dataset("validation", validation.dataset, validation.dataset_path)
         texts = stock.texts(stock.dataset)
+    elif found.files:
+        texts = held_out_texts(found.files, data)
+    plain_text = bool(found and found.files) and not survey.parses_special_tokens
+    encoder = as_encoder(tokenizer, vocab_size, plain_text=plain_text)
     return ValidationRows(
-        open_shards(paths, data, encoder, vocab_size, 1).shards if paths else [],
+        found.shards if found else [],
         texts,
         encoder,
         vocab_size=id_limit(data, encoder, vocab_size),
@@ -136,41 +168,56 @@ def validation_rows(
     )
 
 
-def open_rows(run: Run, *, dp_rank: int, dp_world_size: int) -> Rows:
-    """The rows that this launch trains on, from where its checkpoint stood if that counts."""
-    start = partial(
-        train_rows,
-        run.config,
-        run.tokenizer,
-        run.read_plan,
-        vocab_size=run.model_args.vocab_size,
-        dp_rank=dp_rank,
-        dp_world_size=dp_world_size,
-        step=run.start.step,
-        stock_builder=run.spec.build_dataloader_fn,
-    )
+def open_rows(
+    run: Run, once: Callable[[Callable[[], Survey]], Survey], *, dp_rank: int, dp_world_size: int
+) -> Rows:
+    """The rows that this launch trains on, from where its checkpoint stood if that counts. Sets `run.survey`.
+
+    `once` calls a function on one rank, and gives each rank its result.
+    """
+    config, vocab_size = run.config, run.model_args.vocab_size
+
+    def start(saved: SavedState | None) -> Rows:
+        run.survey = once(
+            partial(survey_of, config, run.tokenizer, vocab_size, saved if run.start.step else None)
+        )
+        return train_rows(
+            config,
+            run.tokenizer,
+            run.read_plan,
+            run.survey,
+            vocab_size=vocab_size,
+            dp_rank=dp_rank,
+            dp_world_size=dp_world_size,
+            step=run.start.step,
+            saved=saved,
+            stock_builder=run.spec.build_dataloader_fn,
+        )
+
     try:
-        return start(saved=run.restores("dataloader"))
+        return start(run.restores("dataloader"))
     except UsageError as error:
-        if NEW_STAGE not in str(error) or "dataloader" not in run.config.checkpoint.exclude_from_loading:
+        if NEW_STAGE not in str(error) or "dataloader" not in config.checkpoint.exclude_from_loading:
             raise
         assert run.origin is not None
-        if not _has_other_data(run, run.origin):
+        if not _has_other_data(run, run.origin, other_content=str(error).startswith(SETTINGS["files"])):
             raise UsageError(
                 f"{str(error).replace(NEW_STAGE, 'Restore it.')} checkpoint.exclude_from_loading has had its effect on "
                 "this data. To read it from its start once more, branch into a new job.dump_folder."
             ) from error
     run.origin = replace(run.origin, not_loaded=(*run.origin.not_loaded, "dataloader"))
-    return start(saved=None)
+    return start(None)
 
 
-def _has_other_data(run: Run, origin: Origin) -> bool:
+def _has_other_data(run: Run, origin: Origin, *, other_content: bool) -> bool:
     """Whether a setting that has restarted the data once is now meant for a further stage."""
     if not origin.saved.describes_itself or origin.description is None:
         return True  # nothing says which data it read
     changes = changes_between(origin.description.settings, flat_settings(run.config))
     if origin.description.data("train") == [from_anywhere(entry, Path()) for entry in run.config.data.train]:
         changes.pop("data.train", None)  # the same files, spelled another way
+    elif other_content:
+        return True  # other files, even if they are spelled the same way from another working folder
     return any(
         key.startswith(("data.train", "training.dataset")) or key.endswith("weights") for key in changes
     )
@@ -179,11 +226,13 @@ def _has_other_data(run: Run, origin: Origin) -> bool:
 def check_data(run: Run) -> list[str]:
     """Raise the data errors that the launch's first rank would, and return its start-up lines."""
     first_rank = {"dp_rank": 0, "dp_world_size": run.dims.dp_replicate * run.dims.dp_shard}
-    with closing(open_rows(run, **first_rank)) as rows:
+    with closing(open_rows(run, operator.call, **first_rank)) as rows:
         next(iter(rows), None)
         if run.config.validation.enable:
-            validation_rows(run.config, run.tokenizer, vocab_size=run.model_args.vocab_size, **first_rank)
-        return rows.describe()
+            validation_rows(
+                run.config, run.tokenizer, run.survey, vocab_size=run.model_args.vocab_size, **first_rank
+            )
+        return [*rows.describe(), *run.survey.warnings, *rows.warnings()]
 
 
 def _lookup(saved: SavedState) -> Callable[[str], Any]:

@@ -1,0 +1,123 @@
+"""`tst tokenize --max-tokens`."""
+
+import gzip
+import random
+import shutil
+from contextlib import suppress
+
+import numpy as np
+import pytest
+
+from tests.data.support import checkpoint, documents_in, folder_tokens, job, open_rows, run, same, write_jsonl
+from torchtitan_tst.cli.tokenize import main
+from torchtitan_tst.data import budget, parts
+from torchtitan_tst.data.loading.plan import ReadPlan
+from torchtitan_tst.data.shards.manifest import read_manifest
+from torchtitan_tst.data.tokenize import tokenize
+from torchtitan_tst.errors import UsageError
+
+PLAN = ReadPlan(15, 2, 8)
+LONGEST = 200  # tokens in a document
+
+
+@pytest.fixture(autouse=True)
+def small_parts(monkeypatch):
+    monkeypatch.setattr(parts, "_MIN_PART_BYTES", 1)
+    monkeypatch.setattr(parts, "_BATCH", 2000)
+
+
+def interrupt_after(limit):
+    def progress(done, tokens):
+        if tokens > limit:
+            raise KeyboardInterrupt
+
+    return progress
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_rising_budgets_take_each_document_once(
+    tmp_path, documents, bpe_folder, stock_tokenizer, seed, monkeypatch
+):
+    rng, out, text = random.Random(seed), tmp_path / "tokens", tmp_path / "text"
+    monkeypatch.setattr(budget, "_MIN_PARTS", rng.choice([2, 64]))
+    monkeypatch.setattr(budget, "samples_whole_files", lambda size, limit: bool(limit) and seed % 2 == 0)
+    text.mkdir()
+    for number, texts in enumerate(np.split(np.array(documents), sorted(rng.choices(range(300), k=5)))):
+        path = write_jsonl(text / f"{number}.jsonl", texts.tolist())
+        if rng.random() < 0.3:  # so that bytes are a poor guide to tokens
+            path.rename(path := f"{path}.gz").write_bytes(gzip.compress((text / path).read_bytes()))
+    options, before = {"validation_fraction": rng.choice([0, 0.1]), "shard_tokens": 700}, {}
+    for limit in *sorted(rng.sample(range(500, 12_000), 3)), None:
+        tasks = rng.randint(1, 3)
+        with suppress(KeyboardInterrupt):
+            tokenize([text], bpe_folder, out, max_tokens=limit, progress=interrupt_after(900), **options)
+        for task in range(tasks):
+            manifests = tokenize([text], bpe_folder, out, max_tokens=limit, task=task, tasks=tasks, **options)
+        assert manifests[0].tokens == len(folder_tokens(out))
+        assert limit is None or 0.99 * limit - LONGEST < manifests[0].tokens <= limit
+        now = {name: (out / name).read_bytes() for name in manifests[0].shards}
+        assert [*now.items()][: len(before)] == [*before.items()]
+        before = now
+    every = folder_tokens(out) + folder_tokens(tmp_path / "tokens-val")
+    assert sorted(documents_in(every, stock_tokenizer)) == sorted(documents)
+    assert manifests[0].max_tokens is None
+
+
+@pytest.mark.parametrize("files", [1, 4, 500])
+def test_the_tokens_come_from_all_over_the_source(tmp_path, bpe_folder, stock_tokenizer, files):
+    for number, numbers in enumerate(np.split(np.arange(10_000, 14_000), files)):
+        write_jsonl(tmp_path / f"{number}.jsonl", map(str, numbers))
+    tokenize([tmp_path], bpe_folder, tmp_path / "tokens", max_tokens=2000)
+    taken = [int(text) for text in documents_in(folder_tokens(tmp_path / "tokens"), stock_tokenizer)]
+    tenths = np.histogram(taken, 10, (10_000, 14_000))[0]
+    assert tenths.min() > 0.6 * tenths.mean()
+
+
+def test_a_large_source_is_read_no_further_than_needed(documents, bpe_folder, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(budget, "_SMALL_SOURCE_BYTES", 0)
+    with write_jsonl(tmp_path / "a.jsonl", documents).open("a") as file:
+        file.write("never reached")
+    assert tokenize([tmp_path], bpe_folder, tmp_path / "tokens", max_tokens=400)[0].tokens > 400 - LONGEST
+    assert "from its start" in caplog.text
+
+
+def test_a_run_keeps_its_data_while_the_folder_is_extended_and_after(
+    text_folder, bpe_folder, stock_tokenizer, tmp_path
+):
+    out = tmp_path / "tokens"
+    tokenize([text_folder], bpe_folder, out, max_tokens=2000)
+    config = job(train=[out])
+    unbroken, _ = run(config, stock_tokenizer, PLAN, 8)
+    saved = checkpoint(tmp_path / "3", run(config, stock_tokenizer, PLAN, 3)[1])
+    with pytest.raises(KeyboardInterrupt):
+        tokenize([text_folder], bpe_folder, out, shard_tokens=100, progress=interrupt_after(3000))
+    assert same(run(config, stock_tokenizer, PLAN, 8)[0], unbroken)
+    batches, state = run(config, stock_tokenizer, PLAN, 5, step=3, saved=saved)
+    whole = tokenize([text_folder], bpe_folder, out)[0].tokens
+    rest, _ = run(config, stock_tokenizer, PLAN, 8, step=5, saved=checkpoint(tmp_path / "5", state))
+    assert same(batches + rest, unbroken[3:])
+    assert f"of its {whole:,}" in open_rows(config, stock_tokenizer, PLAN).describe()[1]
+
+
+def test_the_command_says_whether_there_is_more(text_folder, bpe_folder, tmp_path, capsys):
+    command = [str(text_folder), "--tokenizer", str(bpe_folder), "--out", str(tmp_path), "--max-tokens"]
+    with pytest.raises(UsageError, match="No document fits"):
+        main([*command, "2"])
+    for count, says in (
+        ("1.5K", "above 1,500"),
+        ("1e3", "above 1,500"),
+        ("2_000", "above 2,000"),
+        ("1B", "whole input"),
+    ):
+        main([*command, count])
+        assert says in capsys.readouterr().out
+    assert read_manifest(tmp_path).documents == 300
+
+
+def test_a_copy_without_its_receipts_is_not_extended(text_folder, bpe_folder, tmp_path):
+    tokenize([text_folder], bpe_folder, tmp_path / "tokens", max_tokens=1000)
+    copy = shutil.copytree(tmp_path / "tokens", tmp_path / "copy", ignore=shutil.ignore_patterns(".*"))
+    with pytest.raises(UsageError, match=r"hidden folder \.tokenize"):
+        tokenize([text_folder], bpe_folder, copy)
+    shutil.copytree(tmp_path / "tokens" / ".tokenize", copy / ".tokenize")
+    assert tokenize([text_folder], bpe_folder, copy)[0].documents == 300

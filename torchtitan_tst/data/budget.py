@@ -1,0 +1,51 @@
+"""`--max-tokens`: how many tokens each part of the input gives, and which of its documents give them."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+
+_MIN_PARTS, _USUAL_QUOTA = 64, 2**22
+"""A small budget goes to fewer parts, since opening a file for a few documents costs more than tokenizing them."""
+_SMALL_SOURCE_BYTES, _BYTES_PER_TOKEN_WRITTEN = 2**31, 50
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15  # its fractional part, times 2**64
+TOLERANCE = 0.01
+"""A folder may fall short of its budget by this share, since documents are never cut."""
+
+
+def place_of(number: int) -> float:
+    """A value in [0, 1). The numbers whose values lie in any one interval are spread evenly among all numbers."""
+    return (number * _GOLDEN_RATIO % 2**64 >> 11) / 2**53
+
+
+def chosen_parts(numbers: Sequence[int], max_tokens: int) -> list[int]:
+    """The parts that share a budget. A larger budget has the same ones, and perhaps more."""
+    return sorted(numbers, key=place_of)[: max(_MIN_PARTS, max_tokens // _USUAL_QUOTA)]
+
+
+def quotas(sizes: Sequence[int], written: Sequence[int], max_tokens: int) -> list[int]:
+    """Each part's tokens: in proportion to its bytes, but no fewer than an earlier command has `written`."""
+    chosen = set(chosen_parts(range(len(sizes)), max_tokens))
+    weights = [size if number in chosen else 0 for number, size in enumerate(sizes)]
+    whole = max(1, sum(weights))
+
+    def shares(total: int) -> list[int]:
+        return [max(had, total * weight // whole) for had, weight in zip(written, weights, strict=True)]
+
+    fits = bisect_right(range(max_tokens + 1), max_tokens, key=lambda total: sum(shares(total)))
+    return shares(max(0, fits - 1))
+
+
+def samples_whole_files(source_bytes: int, max_tokens: int | None) -> bool:
+    """Whether to take documents from all through each file, and not from its start.
+
+    That reads every byte two or three times, so it is done where reading costs little beside tokenizing.
+    """
+    return max_tokens is not None and source_bytes <= max(
+        _SMALL_SOURCE_BYTES, _BYTES_PER_TOKEN_WRITTEN * max_tokens
+    )
+
+
+def next_pass(taken: float, tokens: int, quota: int, size: int) -> float:
+    """The share of a part's documents to have taken after one more pass. The share `taken` has given `tokens`."""
+    if not taken:
+        return min(1.0, quota / (2 * size))  # too few even for compressed text, to learn what a share gives
+    return min(1.0, taken * (1.02 * quota / tokens if tokens else 8))
