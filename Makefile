@@ -19,6 +19,7 @@ demo: setup
 	$(BIN)/tst demo
 
 test: setup
+	$(BIN)/python -m compileall -q torchtitan_tst  # once, in place of in every rank of every test
 	OMP_NUM_THREADS=1 $(PYTEST) --numprocesses 2 --dist loadfile
 
 test-slow: setup

@@ -6,8 +6,9 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.runs")
 
-from tests import runs  # noqa: E402
+from tests import rank_server, runs  # noqa: E402
 
+rank_server.skip_help_text()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

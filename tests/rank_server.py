@@ -4,6 +4,7 @@ Importing torch takes longer than a test's whole run, so tests share one torchru
 rank's pipe; the answers are its process id and then its exit code.
 """
 
+import gc
 import json
 import os
 import runpy
@@ -15,6 +16,8 @@ from pathlib import Path
 
 THIRD_PARTY = [
     "datasets",
+    "rich.console",
+    "tomlkit",
     "torch._dynamo",
     "torch._inductor.compile_fx",
     "torch.distributed.checkpoint",
@@ -25,6 +28,11 @@ THIRD_PARTY = [
     "triton",
     "tyro",
 ]
+
+
+def skip_help_text():
+    """tyro reads the source of each config section for its help text, which takes a third of a tiny run."""
+    import_module("tyro._docstrings").get_field_docstring = lambda *args: None
 
 
 def run(job):
@@ -50,6 +58,8 @@ def run(job):
 def serve(folder):
     for name in THIRD_PARTY:
         import_module(name)
+    skip_help_text()
+    gc.freeze()  # or each fork would copy these modules' pages as it collects garbage
     rank = os.environ["RANK"]
     with (folder / f"jobs{rank}").open() as jobs, (folder / f"answers{rank}").open("w") as answers:
         for line in jobs:
