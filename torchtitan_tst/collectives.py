@@ -1,5 +1,6 @@
 """Process groups and barriers that behave the same on GPUs and on CPUs."""
 
+import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from torchtitan_tst.errors import UsageError
 
 T = TypeVar("T")
+logger = logging.getLogger(__name__)
 KEEP_ALIVE_SECONDS = 2  # between the collectives of ranks that are waiting for one of them
 
 
@@ -36,7 +38,7 @@ def on_first_rank(work: Callable[[], T]) -> T:
 
 
 def on_first_rank_without_timeout(work: Callable[[], T]) -> T:
-    """`on_first_rank`, for work that may outlast the process group's timeout. It runs on a thread of its own."""
+    """`on_first_rank`, on a thread, for work on files that may outlast the process group's timeout."""
     outcome: Future[T] = Future()
 
     def run() -> None:
@@ -47,8 +49,13 @@ def on_first_rank_without_timeout(work: Callable[[], T]) -> T:
 
     if dist.get_rank() == 0:
         threading.Thread(target=run, name="first-rank", daemon=True).start()
+    waited = 0
     while not on_first_rank(lambda: bool(wait([outcome], KEEP_ALIVE_SECONDS).done)):
-        pass
+        waited += KEEP_ALIVE_SECONDS
+        if waited % 60 == 0 and dist.get_rank() == 0:
+            logger.warning(
+                f"After {waited} s, the first rank is still finding this run's files. The others wait."
+            )
     return on_first_rank(outcome.result)
 
 

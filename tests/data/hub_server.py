@@ -86,7 +86,8 @@ def serving():
 
 def start_client(port, home):
     """The clients read their settings once, when they are imported."""
-    os.environ.pop("HF_HUB_OFFLINE", None)
+    for name in "HF_HUB_OFFLINE", "HF_ASSETS_CACHE":
+        os.environ.pop(name, None)
     os.environ.update(HF_ENDPOINT=f"http://127.0.0.1:{port}", HF_HOME=home, HF_HUB_CACHE=f"{home}/hub")
     os.environ.update(HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_DISABLE_TELEMETRY="1")
     os.chdir(home)

@@ -121,3 +121,60 @@ def test_a_copy_without_its_receipts_is_not_extended(text_folder, bpe_folder, tm
         tokenize([text_folder], bpe_folder, copy)
     shutil.copytree(tmp_path / "tokens" / ".tokenize", copy / ".tokenize")
     assert tokenize([text_folder], bpe_folder, copy)[0].documents == 300
+
+
+def files_in(*folders):
+    return {path: path.read_bytes() for folder in folders for path in folder.iterdir() if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    "lost", ["tokens/part-00001-0001.bin", "tokens/part-*", "tokens-val/part-00002-*", "tokens-val"]
+)
+def test_a_repair_restores_an_extended_folder_exactly(text_folder, bpe_folder, tmp_path, lost):
+    folders, options = (tmp_path / "tokens", tmp_path / "tokens-val"), {"validation_fraction": 0.2}
+    for limit in 3000, 9000:
+        tokenize([text_folder], bpe_folder, folders[0], max_tokens=limit, shard_tokens=900, **options)
+    before = files_in(*folders)
+    for path in tmp_path.glob(lost):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    for task in 0, 1:
+        manifests = tokenize(
+            [text_folder], bpe_folder, folders[0], max_tokens=3000, task=task, tasks=2, **options
+        )
+    after = files_in(*folders)
+    if lost == "tokens-val":  # its order in reading is not kept anywhere else
+        del before[folders[1] / "manifest.json"], after[folders[1] / "manifest.json"]
+    assert after == before and manifests[0].max_tokens == 9000
+
+
+def test_an_extension_touches_nothing_that_runs_or_users_have_there(text_folder, bpe_folder, tmp_path):
+    out, text = tmp_path / "tokens", shutil.copytree(text_folder, tmp_path / "text")
+    tokenize([text], bpe_folder, out, max_tokens=2000)
+    added = shutil.copy(out / "part-00000-0000.bin", out / "part-00000-0001.bin")
+    before = files_in(out)
+    with pytest.raises(UsageError, match="was added"):
+        tokenize([text], bpe_folder, out)
+    content = (text / "train-0.jsonl").read_bytes()
+    write_jsonl(text / "train-0.jsonl", ["mended"])
+    with pytest.raises(UsageError, match="put it back"):
+        tokenize([text], bpe_folder, out)
+    assert files_in(out) == before
+    (text / "train-0.jsonl").write_bytes(content)
+    added.unlink()
+    assert tokenize([text], bpe_folder, out)[0].documents == 300
+
+
+@pytest.mark.parametrize("limit", [3000, 8000])
+def test_a_budget_counts_what_an_unlimited_job_had_written(text_folder, bpe_folder, tmp_path, limit, caplog):
+    tokenize([text_folder], bpe_folder, tmp_path, tasks=4)
+    had = len(folder_tokens(tmp_path))
+    (manifest,) = tokenize([text_folder], bpe_folder, tmp_path, max_tokens=limit)
+    assert 0.99 * limit - LONGEST < manifest.tokens <= max(had, limit) == manifest.max_tokens
+    assert ("They are kept" in caplog.text) == (had > limit)
+
+
+def test_small_parts_are_chosen_until_they_cover_the_budget():
+    sizes = [2**23] * 4000  # each of about 2M tokens
+    quotas = budget.quotas(sizes, [0] * 4000, 10**9)
+    assert max(quotas) <= 2**20 and 10**9 - 4000 <= sum(quotas) <= 10**9
+    assert budget.quotas(sizes, [quota * (n % 3) // 2 for n, quota in enumerate(quotas)], 10**9) == quotas

@@ -161,6 +161,14 @@ def test_too_narrow_a_dtype_gets_the_advice_that_reads_it(tmp_path, stock_tokeni
     assert (first.diff() % 1000 == 7).all()
 
 
+def test_a_tiny_vocabulary_is_not_taken_for_wide_tokens(tmp_path, stock_tokenizer):
+    np.random.default_rng(0).integers(6, size=4000, dtype="uint16").tofile(tmp_path / "dna.bin")
+    assert (
+        "of its 4,000"
+        in open_rows(job(train=[tmp_path], dtype="uint16"), stock_tokenizer, PLAN).describe()[1]
+    )
+
+
 def test_one_wide_file_among_many_is_noticed(tmp_path, stock_tokenizer):
     for number in range(40):
         np.arange(number, 900, dtype="int64" if number == 33 else "uint16").tofile(tmp_path / f"{number}.bin")

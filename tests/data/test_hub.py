@@ -105,7 +105,9 @@ def test_a_run_keeps_its_commit_and_refuses_other_files_of_the_same_names(hub, c
         )
 
     _, saved = resumed("one", None)
+    hub.requests.clear()
     expected, _ = resumed("one", saved)
+    assert not [path for path in hub.requests if path.startswith("/api")]
     hub.commit("lab/one", two_files(documents[80:120]))
     assert resumed("one", saved)[0] == resumed("mirror", saved)[0] == expected
     with pytest.raises(UsageError, match=r"content of data\.train has changed"):

@@ -38,6 +38,7 @@ def found(folder, entry="", training=True):
         (["train.jsonl"], ["test.jsonl", "validation.jsonl"]),
         (["data/train-00000-of-00001.parquet"], ["data/test-00000-of-00001.parquet"]),
         (["contest.jsonl", "part-0.jsonl", "train_valid.jsonl"], ["Held-Out/0.jsonl", "dev1.jsonl"]),
+        (["books.jsonl", "c4-train.0.json"], ["books-val.jsonl", "c4-validation.0.json"]),
         (["test-suites/train.jsonl"], ["test-suites/val.jsonl"]),
         (["fineweb_train_000001.bin"], ["fineweb_val_000000.bin"]),
         (["wiki.train.txt"], ["wiki.test.txt"]),
@@ -53,15 +54,21 @@ def test_a_data_sets_other_splits_are_left_out_and_named(tmp_path, kept, left_ou
     for entry in "", "**":
         names, notes = found(folder, entry)
         assert names == kept and bool(notes) == bool(left_out)
-        assert all(name.rpartition("/")[2] in notes[0] for name in left_out)
+        assert all(name in notes[0] for name in left_out)
     for name in left_out:  # as the note advises
         assert found(folder, name)[0] == [name]
+
+
+def test_a_title_with_such_a_word_is_kept_and_named(tmp_path):
+    make(tmp_path, kept := ["cooking/0.jsonl", "dev.to/0.jsonl", "game-dev/0.jsonl"])
+    names, (note,) = found(tmp_path)
+    assert names == kept and note.endswith("held-out data: dev.to/0.jsonl, game-dev/0.jsonl.")
 
 
 def test_validation_takes_every_split_and_entries_named_one_by_one_are_kept(tmp_path, stock_tokenizer):
     make(tmp_path, ["train.jsonl", "test.jsonl"])
     assert len(found(tmp_path, training=False)[0]) == 2
-    assert "Taking test.jsonl as training" in warnings_of(job(train=tmp_path.glob("*")), stock_tokenizer)
+    assert "like held-out data: test.jsonl" in warnings_of(job(train=tmp_path.glob("*")), stock_tokenizer)
 
 
 @pytest.mark.parametrize("name", ["corpus-val", "aside", "corpus/inside"])
@@ -75,13 +82,13 @@ def test_our_own_held_out_folder_is_not_trained_on(text_folder, bpe_folder, stoc
 
 @pytest.mark.parametrize("text", ["a.jsonl", "book.txt"])
 def test_text_with_a_token_file_under_it_is_refused_and_either_can_be_named(tmp_path, text):
-    make(tmp_path, [text])
+    make(tmp_path, texts := [f"a/{text}", f"b/{text}"])
     (tmp_path / "old").mkdir()
     np.save(tmp_path / "old" / "ids.npy", np.arange(100))
     with pytest.raises(UsageError, match="both text") as error:
         found(tmp_path)
     advised = re.findall(r'"([^"]+)"', str(error.value))
-    assert [found(tmp_path, entry)[0] for entry in advised] == [[text], ["old/ids.npy"]]
+    assert [found(tmp_path, entry)[0] for entry in advised] == [texts, ["old/ids.npy"]]
 
 
 def test_notes_beside_token_files_are_only_reported(tmp_path):
@@ -149,6 +156,15 @@ def test_validation_that_overlaps_training_is_announced(text_folder, bpe_folder,
     assert overlaps(tmp_path / "ids.npy", shutil.copy(tmp_path / "ids.npy", tmp_path / "again.npy"))
     assert not overlaps(split, f"{split}-val") and not overlaps(split, f"{small}-val")
     assert not overlaps(whole, write_jsonl(tmp_path / "other.jsonl", ["other"]))
+
+
+def test_one_entry_in_both_lists_does_not_excuse_an_accident(text_folder, stock_tokenizer, tmp_path):
+    meant = write_jsonl(tmp_path / "a.jsonl", ["tea"])
+    with pytest.raises(UsageError, match=r"train-1\.jsonl, which data\.validation holds out"):
+        warnings_of(
+            job(train=[meant, text_folder], validation=[meant, text_folder / "train-1.jsonl"]),
+            stock_tokenizer,
+        )
 
 
 def test_a_run_that_will_repeat_a_source_is_told(tmp_path, stock_tokenizer):

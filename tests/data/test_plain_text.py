@@ -74,6 +74,12 @@ def test_ordinary_added_tokens_stay_whole(tmp_path, bpe_folder):
     assert folder_tokens(tmp_path / "tokens")[:32] == batch.flatten().tolist() == [0, think, spaces, 1] * 8
 
 
+def test_a_marker_that_is_also_ordinary_text_leaves_the_tokenizer_the_same(tmp_path, bpe_folder, text_folder):
+    save(Tokenizer.from_file(str(bpe_folder / "tokenizer.json")), tmp_path, eos_token="\n")
+    tokenize([text_folder], tmp_path, tmp_path / "tokens")
+    assert open_rows(job(train=[tmp_path / "tokens"]), HuggingFaceTokenizer(str(tmp_path)), PLAN).describe()
+
+
 @pytest.mark.parametrize("kind", ["unigram", "whole words"])
 def test_a_vocabulary_that_holds_its_markers_as_pieces_spells_them_too(tmp_path, kind):
     names, rng = ["<s>", "</s>", "<unk>", *"<>/sab "], random.Random(0)

@@ -294,6 +294,7 @@ def test_a_job_that_version_1_began_keeps_its_files_and_tokens(tmp_path, bpe_fol
     for name, keys in kept.items():
         saved = json.loads((out / ".tokenize" / name).read_text())
         version = {"version": 1} if name == "job.json" else {}
+        saved["records"] = 2
         (out / ".tokenize" / name).write_text(json.dumps({**version, **{key: saved[key] for key in keys}}))
     first = (out / "part-00000-0000.bin").stat().st_mtime_ns
     for _ in range(2):

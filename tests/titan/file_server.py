@@ -7,11 +7,15 @@ import time
 from pathlib import Path
 
 from torchtitan_tst.data import retry
+from torchtitan_tst.data.loading import read_ahead
+from torchtitan_tst.hosts.titan_toml.data import batches
 from torchtitan_tst.hosts.titan_toml.trainer import Trainer
 from torchtitan_tst.plugin import JobConfig  # noqa: F401
 
 WATCHED, RANK = os.environ["WATCHED"], os.environ["RANK"]
 retry.WAIT_SECONDS = float(os.environ.get("RETRY_SECONDS", 0))
+if "HANG" in os.environ:
+    batches.GIVE_UP_SECONDS = read_ahead._CLOSING_SECONDS = 3
 calls, pread, train = [], os.pread, Trainer.train
 reads, failing_since = 0, None
 
@@ -31,6 +35,7 @@ def failing_pread(descriptor, size, offset):
     if os.readlink(f"/proc/self/fd/{descriptor}").startswith(WATCHED):
         reads += 1
         if reads > int(os.environ["FAIL_AFTER"]):
+            time.sleep(1000 if "HANG" in os.environ else 0)
             failing_since = failing_since or time.monotonic()
             if time.monotonic() < failing_since + float(os.environ.get("FAIL_SECONDS", "inf")):
                 raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))

@@ -53,16 +53,20 @@ def test_a_run_that_cannot_read_on_saves_first(train, assets, tmp_path, methods)
 
 
 @pytest.mark.slow
-def test_a_run_that_cannot_read_its_validation_saves_first(train, assets, tmp_path):
-    env = {"WATCHED": str(assets / "held-out"), "FAIL_AFTER": "8"}
-    assert "The run is saved at step 5" in train.error(SERVER, nproc=2, folder=tmp_path, env=env)
-    losses, unbroken = train(nproc=2, folder=tmp_path), train.once(nproc=2)
-    assert losses.column("loss") == unbroken.column("loss")
-    assert losses.column("val_loss") == unbroken.column("val_loss")[::2]
+def test_validation_needs_no_file_server_once_the_run_has_started(train, assets):
+    env = {"WATCHED": str(assets / "held-out"), "FAIL_AFTER": "3"}  # rank 1's share of the sequences
+    assert train(SERVER, nproc=2, env=env).curves == train.once(nproc=2).curves
+
+
+@pytest.mark.slow
+def test_a_read_that_hangs_ends_in_a_save(train, assets):
+    env = {"WATCHED": str(assets / "train"), "FAIL_AFTER": "17", "HANG": "1"}
+    assert re.search("Rank 1 has had no data.*saved at step 4", train.error(SERVER, nproc=2, env=env))
 
 
 @pytest.mark.slow
 def test_an_outage_may_outlast_the_collectives_timeout(train, assets):
     env = {"WATCHED": str(assets / "train"), "FAIL_AFTER": "17", "FAIL_SECONDS": "25", "RETRY_SECONDS": "2"}
-    result = train({**SERVER, "comm.train_timeout_seconds": 8}, nproc=2, env=env)
+    # On CPUs, the groups keep the timeout that they began with.
+    result = train({**SERVER, "comm.init_timeout_seconds": 12}, nproc=2, env=env)
     assert "Trying again" in result.log and result.curves == train.once(nproc=2).curves

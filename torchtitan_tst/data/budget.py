@@ -1,10 +1,12 @@
 """`--max-tokens`: how many tokens each part of the input gives, and which of its documents give them."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
 
 _MIN_PARTS, _USUAL_QUOTA = 64, 2**22
 """A small budget goes to fewer parts, since opening a file for a few documents costs more than tokenizing them."""
+_MOST_BYTES_PER_TOKEN = 8  # prose has about 4
 _SMALL_SOURCE_BYTES, _BYTES_PER_TOKEN_WRITTEN = 2**31, 50
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15  # its fractional part, times 2**64
 TOLERANCE = 0.01
@@ -16,14 +18,19 @@ def place_of(number: int) -> float:
     return (number * _GOLDEN_RATIO % 2**64 >> 11) / 2**53
 
 
-def chosen_parts(numbers: Sequence[int], max_tokens: int) -> list[int]:
-    """The parts that share a budget. A larger budget has the same ones, and perhaps more."""
-    return sorted(numbers, key=place_of)[: max(_MIN_PARTS, max_tokens // _USUAL_QUOTA)]
+def chosen_parts(sizes: Mapping[int, int], max_tokens: int) -> list[int]:
+    """The numbers of the parts that share a budget, given their bytes. A larger budget has these and perhaps more."""
+    order = sorted(sizes, key=place_of)
+    can_give = accumulate(min(_USUAL_QUOTA, sizes[number] // _MOST_BYTES_PER_TOKEN) for number in order)
+    return order[: max(_MIN_PARTS, bisect_right([*can_give], max_tokens) + 1)]
 
 
 def quotas(sizes: Sequence[int], written: Sequence[int], max_tokens: int) -> list[int]:
-    """Each part's tokens: in proportion to its bytes, but no fewer than an earlier command has `written`."""
-    chosen = set(chosen_parts(range(len(sizes)), max_tokens))
+    """Each part's tokens: in proportion to its bytes, but no fewer than it has `written`.
+
+    Work under these quotas does not change them, so tasks that start at different times agree.
+    """
+    chosen = set(chosen_parts(dict(enumerate(sizes)), max_tokens))
     weights = [size if number in chosen else 0 for number, size in enumerate(sizes)]
     whole = max(1, sum(weights))
 

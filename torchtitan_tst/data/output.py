@@ -1,16 +1,14 @@
 """The folders that `tst tokenize` writes: what job they belong to, and the manifests that finish them."""
 
-import fcntl
 import json
-import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from torchtitan_tst.data.parts import Job, Part, Receipt, is_whole
+from torchtitan_tst.data.parts import Job, Part, changed_input, is_whole
 from torchtitan_tst.data.pins import Pins
+from torchtitan_tst.data.receipts import Receipt, receipt_path
 from torchtitan_tst.data.shards import formats
 from torchtitan_tst.data.shards.manifest import EXTENDING, FILE, PROGRESS, VERSION, Manifest, read_manifest
 from torchtitan_tst.data.shards.megatron import token_type
@@ -24,8 +22,6 @@ from torchtitan_tst.files import write_json
 
 _RECORD = f"{PROGRESS}/job.json"
 _PATHS, _CONTENT = "list of input files", "content of input files"
-
-logger = logging.getLogger(__name__)
 
 
 def pins_of(out: Path) -> Pins:
@@ -56,60 +52,50 @@ class Output:
         }
         self._digest = digest([self._settings, self._content])
 
-    def manifests(self) -> list[Manifest]:
-        """One for each folder, or none if the job has not finished. Refuses those of another job."""
-        found = {folder: manifest for folder in self.job.folders if (manifest := read_manifest(folder))}
-        for folder, manifest in found.items():
-            if manifest.job != (self._digest if manifest.version > 1 else self._version_1_digest()):
-                raise _other_tokens(folder)
-        return list(found.values()) if len(found) == len(self.job.folders) else []
+    def manifests(self) -> list[Manifest | None]:
+        """Each folder's, if it has one. Refuses those of another job."""
+        found = [read_manifest(folder) for folder in self.job.folders]
+        for folder, manifest in zip(self.job.folders, found, strict=True):
+            if manifest and manifest.job != (
+                self._digest if manifest.version > 1 else self._version_1_digest()
+            ):
+                raise changed_input(folder)
+        return found
 
-    def has_enough(self, manifests: Sequence[Manifest]) -> bool:
-        """Whether the folders hold what this command asks for, or more."""
-        if not manifests:
-            return False
-        has, wanted = manifests[0].max_tokens, self.job.max_tokens
-        return has is None or (wanted is not None and wanted <= has)
+    def receipts(self) -> list[Receipt | None]:
+        """Each part's, if it has one."""
+        return [*map_files(lambda part: Receipt.read(self.job.folders[0], part.number), self.parts)]
 
-    def check_finished(self, manifests: Sequence[Manifest]) -> list[Manifest]:
-        """Return the manifests if all their shards are whole. Otherwise withdraw them, so that the job goes on."""
-        if not manifests:
-            return []
-
-        def is_unchanged(part: Part) -> bool:
-            receipt = part.saved_receipt(self.job)
-            return receipt is None or part.has_same_input(self.job, receipt)
-
-        if not all(map_files(is_unchanged, self.parts)):
-            raise _other_tokens(self.job.folders[0])
+    def is_intact(self, manifests: Sequence[Manifest | None]) -> bool:
+        """Whether each folder has its manifest, and all the shards that it lists."""
         shards = [
             (folder / name, tokens)
             for folder, manifest in zip(self.job.folders, manifests, strict=True)
-            for name, tokens in manifest.shards.items()
+            for name, tokens in (manifest.shards.items() if manifest else ())
         ]
-        whole = map_files(lambda shard: is_whole(*shard), shards)
-        if not (lost := [path for (path, _), is_there in zip(shards, whole, strict=True) if not is_there]):
-            return list(manifests)
-        if not all(map(_read_record, self.job.folders)):
-            raise UsageError(
-                f"{lost[0]} is missing or damaged. Copy it again, or delete its folder and run this again."
-            )
-        logger.warning(
-            f"{len(lost):,} shards are missing or damaged, such as {lost[0]}. Tokenizing them again."
-        )
-        for folder in self.job.folders:
-            (folder / FILE).unlink(missing_ok=True)
-        return []
+        return all(manifests) and all(map_files(lambda shard: is_whole(*shard), shards))
 
-    def claim(self, earlier: Sequence[Manifest]) -> None:
+    def end_extension(self) -> None:
+        """Remove the mark which says that shards are being added."""
+        for folder in self.job.folders:
+            if (folder / EXTENDING).exists():  # a finished folder may be read-only
+                (folder / EXTENDING).unlink(missing_ok=True)
+
+    def claim(
+        self, manifests: Sequence[Manifest | None], receipts: Sequence[Receipt | None], *, extends: bool
+    ) -> None:
         """Mark the folders as being written, unless that would overwrite someone's tokens or tokenizer."""
-        if earlier:
-            receipts = filter(None, (part.saved_receipt(self.job) for part in self.parts))
-            if not earlier[0].shards.keys() <= {shard["name"] for r in receipts for shard in r.shards}:
+        known = {shard["name"] for receipt in receipts if receipt for shard in receipt.shards}
+        for folder, manifest in zip(self.job.folders, manifests, strict=True):
+            if manifest and not manifest.shards.keys() <= known:
                 raise UsageError(
-                    f"{self.job.folders[0]} cannot be extended without its hidden folder {PROGRESS}, which says how "
-                    "far each file was read. Copy that too, or choose another folder."
+                    f"{folder} cannot be extended or repaired without its job's hidden folder {PROGRESS}, "
+                    "which says how far each file was read. Copy that too, or choose another folder."
                 )
+            if manifest and extends:
+                added = [path for path in folder.glob("part-*.bin") if path.name not in manifest.shards]
+                if added and not (folder / EXTENDING).exists() and read_manifest(folder) == manifest:
+                    raise UsageError(f"{added[0]} was added to {folder}. Move it to a folder of its own.")
         for folder in self.job.folders:
             # Look for shards first: another task may be starting at this moment, and marks before it writes.
             has_shards, saved = _has_shards(folder), _read_record(folder)
@@ -121,25 +107,18 @@ class Output:
         for folder in self.job.folders:
             (folder / PROGRESS).mkdir(parents=True, exist_ok=True)
             write_json(folder / _RECORD, {**record, "pins": asdict(self.pins)})
-            if earlier:
+            if extends:
                 (folder / EXTENDING).touch()
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Two tasks may both find that they are the last. This makes them finish the folders in turn."""
-        with (self.job.folders[0] / PROGRESS / "lock").open("a") as file:
-            with suppress(OSError):  # Lustre may be mounted without locks, and such a meeting is rare.
-                fcntl.flock(file, fcntl.LOCK_EX)
-            yield
-
-    def finish(self, receipts: Sequence[Receipt], tokenizer_name: str) -> list[Manifest]:
-        """Write each folder's manifest, from one receipt for each part."""
-        job, encoder = self.job, self.encoder
+    def finish(self, receipts: Sequence[Receipt | None], tokenizer_name: str) -> list[Manifest]:
+        """Write each folder's manifest, from each part's receipt."""
+        job, encoder, begun = self.job, self.encoder, [receipt for receipt in receipts if receipt]
         is_complete = all(
-            receipt.finished or not part.size for part, receipt in zip(self.parts, receipts, strict=True)
+            (receipt and receipt.finished) or not part.size
+            for part, receipt in zip(self.parts, receipts, strict=True)
         )
-        empty, broken = sum(r.empty for r in receipts), sum(r.broken for r in receipts)
-        if not any(receipt.shards for receipt in receipts):
+        empty, broken = sum(receipt.empty for receipt in begun), sum(receipt.broken for receipt in begun)
+        if not any(receipt.shards for receipt in begun):
             if not is_complete:
                 raise UsageError(f"No document fits into --max-tokens {job.max_tokens}. Raise it.")
             raise UsageError(
@@ -151,48 +130,57 @@ class Output:
             "vocab_size": encoder.vocab_size,
         }
         tokenizer |= {name: getattr(encoder, name) for name in ("bos_id", "eos_id", "prefix", "suffix")}
-        shared = Manifest(
-            *(tokenizer, self._digest, 0, 0, 0, {}),
-            max_tokens=None if is_complete else job.max_tokens,
-            validation_fraction=job.validation_fraction,
-            inputs=[value for file, value in self.digests.items() if file.size],
-            revisions=self.pins.revisions,
-        )
-        sides = [
-            replace(shared, empty_documents=empty, broken_records=broken),
-            replace(shared, held_out=True),
-        ]
-        # The training side goes last, since a later command asks it whether the job is done.
-        numbers = reversed(range(len(job.folders)))
-        return [self._write_manifest(number, sides[number], receipts) for number in numbers][::-1]
+        manifests = []
+        for side in reversed(range(len(job.folders))):  # the training side's says that the job is done
+            written = {
+                shard["name"]: shard
+                for receipt in begun
+                for shard in receipt.shards
+                if shard["folder"] == side
+            }
+            manifest = Manifest(
+                tokenizer=tokenizer,
+                job=self._digest,
+                tokens=sum(shard["tokens"] for shard in written.values()),
+                documents=sum(shard["documents"] for shard in written.values()),
+                empty_documents=0 if side else empty,
+                broken_records=0 if side else broken,
+                shards={name: shard["tokens"] for name, shard in written.items()},
+                max_tokens=None if is_complete else max(job.max_tokens or 0, sum(r.tokens for r in begun)),
+                validation_fraction=job.validation_fraction,
+                held_out=bool(side),
+                inputs=[value for file, value in self.digests.items() if file.size],
+                revisions=self.pins.revisions,
+            )
+            manifests.append(self._publish(job.folders[side], manifest))
+        self.end_extension()
+        return manifests[::-1]
 
-    def _write_manifest(self, number: int, blank: Manifest, receipts: Sequence[Receipt]) -> Manifest:
-        folder, vocab_size = self.job.folders[number], self.encoder.vocab_size
-        written = {shard["name"]: shard for r in receipts for shard in r.shards if shard["folder"] == number}
-        # New shards go after those that runs may already be reading.
-        earlier = read_manifest(folder)
-        if earlier and not earlier.shards.keys() <= written.keys():
-            earlier = None
-        shards = {name: written[name]["tokens"] for name in [*(earlier.shards if earlier else ()), *written]}
-        for path in (*folder.glob("part-*-*.bin"), *folder.glob("part-*-*.idx")):
-            if path.with_suffix(".bin").name not in shards:  # made from a file that has since changed
+    def _publish(self, folder: Path, manifest: Manifest) -> Manifest:
+        """Write a manifest, with its new shards after those that runs may already be reading."""
+        earlier, vocab_size = read_manifest(folder), self.encoder.vocab_size
+        if earlier and (earlier.shards, earlier.max_tokens) == (manifest.shards, manifest.max_tokens):
+            return earlier
+        if earlier and not earlier.shards.items() <= manifest.shards.items():
+            earlier = None  # the held-out side of a job whose training side was deleted
+        shards = {**(earlier.shards if earlier else {}), **manifest.shards}
+        for path in folder.glob("part-*-*.bin"):
+            if path.name in shards or not (number := path.name.split("-")[1]).isdecimal():
+                continue
+            if receipt_path(
+                self.job.folders[0], int(number)
+            ).exists():  # made from a file that has since changed
                 path.unlink(missing_ok=True)
+                path.with_suffix(".idx").unlink(missing_ok=True)
         files = [
             formats.Shard(folder / name, token_type(vocab_size), tokens) for name, tokens in shards.items()
         ]
         fingerprints = dict(earlier.fingerprints if earlier else ())
         if files:
             fingerprints[len(files)] = fingerprint(files, vocab_size)
-        manifest = replace(
-            blank,
-            tokens=sum(shards.values()),
-            documents=sum(shard["documents"] for shard in written.values()),
-            shards=shards,
-            fingerprints=[*fingerprints.items()],
-        )
+        manifest = replace(manifest, shards=shards, fingerprints=[*fingerprints.items()])
         copy_tokenizer(self.job.tokenizer, folder / "tokenizer")
         manifest.write(folder)
-        (folder / EXTENDING).unlink(missing_ok=True)
         return manifest
 
     def _refuse_foreign_folder(self, folder: Path, has_shards: bool) -> None:
@@ -232,9 +220,3 @@ def _read_record(folder: Path) -> dict[str, Any]:
 
 def _has_shards(folder: Path) -> bool:
     return any(path.suffix in formats.SUFFIXES for path in folder.glob("*"))
-
-
-def _other_tokens(folder: Path) -> UsageError:
-    return UsageError(
-        f"{folder} holds tokens from other input or settings. Choose another folder, or delete it."
-    )

@@ -1,11 +1,11 @@
 """One unit of `tst tokenize`'s work: a few input files, made into shards that survive a kill."""
 
-import json
+import logging
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from hashlib import blake2b
 from itertools import islice
@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from torchtitan_tst.data import budget
+from torchtitan_tst.data.receipts import Receipt
 from torchtitan_tst.data.shards.formats import open_shard
-from torchtitan_tst.data.shards.manifest import PROGRESS
 from torchtitan_tst.data.shards.megatron import ShardWriter
 from torchtitan_tst.data.spread import digest
 from torchtitan_tst.data.text.background import map_ahead
@@ -26,11 +26,12 @@ from torchtitan_tst.data.text.plain_text import as_plain_text
 from torchtitan_tst.data.text.text_file import TextFile
 from torchtitan_tst.data.text.tokenizer_folder import load_encoder
 from torchtitan_tst.errors import UsageError
-from torchtitan_tst.files import write_json
 
 _BATCH = 2**20
 _MIN_PART_BYTES = 2**23
 _MAX_PARTS = 4096
+
+logger = logging.getLogger(__name__)
 
 Advance = Callable[[int, int], None]
 """Is told the work newly done, in the units of `Part.work`, and the tokens newly written."""
@@ -51,48 +52,13 @@ class Job:
     max_tokens: int | None
     samples_whole_files: bool
     """Under `max_tokens`: whether documents come from all through each file, or from its start."""
+    has_manifest: bool
+    """The folders have been finished before, so the shards that they have must stay as they are."""
 
     def load_encoder(self) -> BatchEncoder:
         """The tokenizer, reading special tokens in text as this job does."""
         encoder = load_encoder(self.tokenizer)
         return encoder if self.parse_special_tokens else as_plain_text(encoder, self.tokenizer)
-
-
-@dataclass
-class Receipt:
-    """What a part has finished. It is rewritten after each shard.
-
-    A part is read in one pass, or under `--max-tokens` in several. A pass takes the records whose `budget.place_of`
-    is at least `low` and below `high`.
-    """
-
-    inputs: str
-    """A digest of the files' paths, sizes and times, which spares reading them while it stays the same."""
-    content: str | None = None
-    """A digest of the files' bytes, or if `sampled` of some of them. Version 1 has none."""
-    sampled: bool = False
-    low: float = 0.0
-    high: float = 1.0
-    records: int = 0
-    """Passed so far in this pass, taken or not."""
-    empty: int = 0
-    broken: int = 0
-    rounds: int = 0
-    shards: list[dict[str, Any]] = field(default_factory=list)
-    """Each one's `folder` (an index into the job's), `name`, `tokens` and `documents`."""
-    full_at: int = 0
-    """The last quota into which the next document did not fit."""
-    finished: bool = False
-    """Every record has been taken."""
-
-    @property
-    def tokens(self) -> int:
-        """Those for training."""
-        return sum(shard["tokens"] for shard in self.shards if shard["folder"] == 0)
-
-    def is_done(self, quota: int | None) -> bool:
-        """Whether the part has nothing more to give under a quota of tokens."""
-        return self.finished or (quota is not None and quota <= max(self.full_at, self.tokens))
 
 
 @dataclass(frozen=True)
@@ -119,51 +85,86 @@ class Part:
         stamps = [(size := file.local_size, size and os.stat(file.path).st_mtime_ns) for file in self.files]
         return digest([[file.path for file in self.files], stamps])
 
-    def saved_receipt(self, job: Job) -> Receipt | None:
-        """The receipt as it was last written, if it has been."""
-        path = self._receipt_path(job)
-        return Receipt(**json.loads(path.read_bytes())) if path.exists() else None
+    def is_done(self, receipt: Receipt | None) -> bool:
+        """Whether the part has nothing more to give."""
+        if receipt is None:
+            return self.quota == 0
+        return receipt.finished or (
+            self.quota is not None and self.quota <= max(receipt.full_at, receipt.tokens)
+        )
 
-    def has_same_input(self, job: Job, receipt: Receipt) -> bool:
-        """Whether the files hold what they did. If they were only copied or touched, the receipt is told so."""
-        if receipt.inputs == (stamp := self.stamp()):
+    def has_same_input(self, receipt: Receipt) -> bool:
+        """Whether the files hold what they did. They are read only if they have been copied or touched."""
+        if receipt.inputs == self.stamp():
             return True
-        if receipt.content is None or receipt.content != self._content(receipt.sampled):
-            return False
-        receipt.inputs = stamp
-        self.save(job, receipt)
-        return True
-
-    def valid_receipt(self, job: Job) -> Receipt | None:
-        """The saved one, unless the files have changed or a shard that it lists has been lost."""
-        receipt = self.saved_receipt(job)
-        if receipt is None or not self.has_same_input(job, receipt):
-            return None
-        paths = {job.folders[shard["folder"]] / shard["name"]: shard["tokens"] for shard in receipt.shards}
-        return receipt if all(is_whole(path, tokens) for path, tokens in paths.items()) else None
+        return receipt.content is not None and receipt.content == self._content(receipt.sampled)
 
     def run(self, job: Job, encoder: Encoder, advance: Advance) -> None:
-        """Write what is left of the part."""
-        receipt = self.valid_receipt(job)
-        if receipt is None:
-            self._receipt_path(job).unlink(missing_ok=True)
-        if self.quota == 0 or (receipt and receipt.is_done(self.quota)):
+        """Make again any shard of the part that has been lost, and write what is left of it."""
+        out = job.folders[0]
+        receipt = Receipt.read(out, self.number)
+        if receipt and not self.has_same_input(receipt):
+            if job.has_manifest:
+                raise changed_input(out)
+            receipt = self._new_receipt(job)
+            receipt.write(out, self.number)
+        elif receipt and receipt.inputs != (stamp := self.stamp()):
+            receipt.inputs = stamp
+            receipt.write(out, self.number)
+        if receipt:
+            self._remake(job, encoder, receipt, lost_shards(job, receipt))
+        if self.is_done(receipt):
             advance(self.work, 0)
-            return
-        if receipt is None:
-            sampled = self.quota is not None and not job.samples_whole_files  # the rest may never be read
-            receipt = Receipt(self.stamp(), self._content(sampled), sampled, high=0.0)
-        _PartWriter(self, job, encoder, receipt, advance).write()
+        else:
+            _PartWriter(self, job, encoder, receipt or self._new_receipt(job), advance).write()
 
-    def save(self, job: Job, receipt: Receipt) -> None:
-        """Replace the part's receipt."""
-        write_json(self._receipt_path(job), asdict(receipt))
+    def records(
+        self, job: Job, low: float, high: float, start: int, progress: Callable[[TextFile, int], None]
+    ) -> Iterator[tuple[int, str]]:
+        """The numbers and texts that a pass takes, from record `start` on. `progress` is told a file's bytes done."""
+
+        def texts() -> Iterator[str]:
+            for file in self.files:
+                yield from read_documents(
+                    file, job.text_field, partial(progress, file), skip_broken=job.skip_broken_records
+                )
+                progress(file, file.size)
+
+        records = islice(enumerate(texts()), start, None)
+        if (low, high) == (0, 1):
+            return records
+        return (record for record in records if low <= budget.place_of(record[0]) < high)
+
+    def _remake(self, job: Job, encoder: Encoder, receipt: Receipt, lost: list[dict[str, Any]]) -> None:
+        """Write lost shards exactly as they were. Each holds the next so many documents of its side of the split."""
+        job = replace(job, skip_broken_records=True)  # as the command that passed them must have
+        for side, folder in enumerate(job.folders):
+            texts = (
+                text
+                for low, high in receipt.passes
+                for _, text in self.records(job, low, high, 0, lambda file, done: None)
+                if text and _held_out(text, job.validation_fraction) == side
+            )
+            to_skip = 0
+            for shard in (shard for shard in receipt.shards if shard["folder"] == side):
+                if shard not in lost:
+                    to_skip += shard["documents"]
+                    continue
+                logger.warning(f"{folder / shard['name']} is missing or damaged. Making it again.")
+                writer = ShardWriter(folder / shard["name"], encoder.vocab_size)
+                own, to_skip = islice(texts, to_skip, to_skip + shard["documents"]), 0
+                for documents in map_ahead(encoder.encode, batched(own, len, _BATCH)):
+                    writer.add(documents)
+                if writer.tokens != shard["tokens"]:
+                    raise changed_input(job.folders[0])
+                writer.finish()
+
+    def _new_receipt(self, job: Job) -> Receipt:
+        sampled = self.quota is not None and not job.samples_whole_files  # the rest may never be read
+        return Receipt(self.stamp(), self._content(sampled), sampled, bounds=[], records=None)
 
     def _content(self, sampled: bool) -> str:
         return digest([file.sampled_digest() if sampled else file.whole_digest() for file in self.files])
-
-    def _receipt_path(self, job: Job) -> Path:
-        return job.folders[0] / PROGRESS / f"part-{self.number:05}.json"
 
 
 class _PartWriter:
@@ -177,42 +178,30 @@ class _PartWriter:
 
     def write(self) -> None:
         receipt, quota = self.receipt, self.part.quota
-        while not receipt.is_done(quota):
-            if receipt.low == receipt.high:
-                receipt.high = 1.0
+        while not self.part.is_done(receipt):
+            if receipt.records is None:
+                bound, taken = 1.0, max(receipt.bounds, default=0.0)
                 if quota and self.job.samples_whole_files:
-                    receipt.high = budget.next_pass(receipt.low, self.tokens, quota, self.part.size)
-            if self._read_pass():
-                receipt.low, receipt.records, receipt.finished = receipt.high, 0, receipt.high == 1
+                    bound = budget.next_pass(taken, self.tokens, quota, self.part.size)
+                receipt.bounds, receipt.records = [*receipt.bounds, bound], 0
+            if self._read_pass(receipt.records):
+                receipt.records, receipt.finished = None, receipt.bounds[-1] == 1
             else:
                 receipt.full_at = quota or 0
         self._publish()
         self.advance(self.part.work - self.shown, 0)
 
-    def _read_pass(self) -> bool:
+    def _read_pass(self, start: int) -> bool:
         """Returns False if the quota ended it early."""
 
         def encode(batch: list[tuple[int, str]]) -> tuple[list[tuple[int, str]], list[np.ndarray]]:
             return batch, self.encoder.encode([text for _, text in batch if text])
 
         size = min(_BATCH, self.part.quota or _BATCH)  # what is tokenized ahead of a full quota is wasted
-        batches = batched(self._records(), lambda record: len(record[1]), size)
+        records = self.part.records(self.job, *self.receipt.passes[-1], start, self.bytes_read.__setitem__)
+        batches = batched(records, lambda record: len(record[1]), size)
         with closing(map_ahead(encode, batches)) as encoded:
             return all(self._add(batch, iter(documents)) for batch, documents in encoded)
-
-    def _records(self) -> Iterator[tuple[int, str]]:
-        job, low, high = self.job, self.receipt.low, self.receipt.high
-
-        def texts() -> Iterator[str]:
-            for file in self.part.files:
-                progress = partial(self.bytes_read.__setitem__, file)
-                yield from read_documents(file, job.text_field, progress, skip_broken=job.skip_broken_records)
-                progress(file.size)
-
-        records = islice(enumerate(texts()), self.receipt.records, None)
-        if (low, high) == (0, 1):
-            return records
-        return (record for record in records if low <= budget.place_of(record[0]) < high)
 
     def _add(self, batch: list[tuple[int, str]], documents: Iterator[np.ndarray]) -> bool:
         """Write a batch's documents. Returns False if one did not fit the quota."""
@@ -254,7 +243,7 @@ class _PartWriter:
                 counts = {"tokens": writer.tokens, "documents": len(writer.lengths)}
                 self.receipt.shards.append({"folder": folder, "name": writer.path.name, **counts})
         self.receipt.rounds += 1
-        self.part.save(self.job, self.receipt)
+        self.receipt.write(self.job.folders[0], self.part.number)
 
 
 def split_into_parts(files: Sequence[TextFile]) -> list[Part]:
@@ -264,13 +253,21 @@ def split_into_parts(files: Sequence[TextFile]) -> list[Part]:
     return [Part(number, group) for number, group in enumerate(groups)]
 
 
-def with_quotas(parts: Sequence[Part], written: dict[str, int], max_tokens: int) -> list[Part]:
-    """The parts with their shares of a budget. `written` has the tokens of the shards that the folder has."""
-    had = [0] * len(parts)
-    for name, tokens in written.items():
-        had[int(name.split("-")[1])] += tokens
-    quotas = budget.quotas([part.size for part in parts], had, max_tokens)
-    return [replace(part, quota=quota) for part, quota in zip(parts, quotas, strict=True)]
+def lost_shards(job: Job, receipt: Receipt) -> list[dict[str, Any]]:
+    """Those of a receipt's shards that are missing or damaged."""
+    return [
+        shard
+        for shard in receipt.shards
+        if not is_whole(job.folders[shard["folder"]] / shard["name"], shard["tokens"])
+    ]
+
+
+def changed_input(folder: Path) -> UsageError:
+    """The error for a finished folder, which runs may be reading, when a command would put other tokens into it."""
+    return UsageError(
+        f"{folder} holds tokens from other input or settings. If you have changed an input file since, put it back. "
+        "Otherwise choose another folder, or delete this one."
+    )
 
 
 def is_whole(shard: Path, tokens: int) -> bool:

@@ -1,33 +1,35 @@
 """`tst tokenize`: text in, Megatron shards and a manifest out."""
 
 import logging
+import math
 import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from torchtitan_tst.data import budget
 from torchtitan_tst.data.output import Output, pins_of
-from torchtitan_tst.data.parts import Advance, Job, Part, Receipt, split_into_parts, with_quotas
+from torchtitan_tst.data.parts import Advance, Job, Part, changed_input, lost_shards, split_into_parts
 from torchtitan_tst.data.pins import Pins
-from torchtitan_tst.data.shards.manifest import Manifest
+from torchtitan_tst.data.receipts import Receipt
+from torchtitan_tst.data.shards.manifest import PROGRESS, Manifest, read_manifest
 from torchtitan_tst.data.spread import map_files
 from torchtitan_tst.data.text.encoder import Encoder
-from torchtitan_tst.data.text.files import (
-    Listing,
+from torchtitan_tst.data.text.files import Listing, find_text, split_warnings
+from torchtitan_tst.data.text.repeats import (
     copy_warnings,
-    find_text,
-    real_path,
+    real_paths,
     record_digests,
     refuse_repeats,
     refuse_twins,
-    split_warnings,
 )
 from torchtitan_tst.data.text.text_file import sampled_digests
 from torchtitan_tst.data.text.tokenizer_folder import resolve_tokenizer
 from torchtitan_tst.data.workers import run_in_processes
 from torchtitan_tst.errors import UsageError
+from torchtitan_tst.files import taking_turns
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +70,10 @@ def tokenize(
         logger.warning(
             f"{out} was begun with special tokens in its text read as those tokens, and keeps to that."
         )
-    is_local = not any(file.hub_id for file in files)
+    earlier = read_manifest(folders[0])
+    # A finished folder is only ever extended. Where it has enough, the job is to see that it is intact.
+    has_enough = earlier is not None and (max_tokens or math.inf) <= (earlier.max_tokens or math.inf)
+    is_local, size = not any(file.hub_id for file in files), sum(file.size for file in files)
     job = Job(
         folders,
         resolve_tokenizer(str(tokenizer)),
@@ -77,38 +82,35 @@ def tokenize(
         shard_tokens=shard_tokens,
         parse_special_tokens=parse_special_tokens or pins.version_1,
         skip_broken_records=skip_broken_records,
-        max_tokens=max_tokens,
-        samples_whole_files=is_local
-        and budget.samples_whole_files(sum(file.size for file in files), max_tokens),
+        max_tokens=earlier.max_tokens if earlier and has_enough else max_tokens,
+        samples_whole_files=is_local and budget.samples_whole_files(size, max_tokens),
+        has_manifest=earlier is not None,
     )
-    encoder, parts = job.load_encoder(), split_into_parts(files)
-    output = Output(job, parts, digests, encoder, pins)
+    output = Output(job, split_into_parts(files), digests, job.load_encoder(), pins)
     try:
-        earlier = output.check_finished(output.manifests())
-        if output.has_enough(earlier):
-            return earlier
-        if max_tokens:
-            parts = with_quotas(parts, earlier[0].shards if earlier else {}, max_tokens)
-            if not job.samples_whole_files:
-                logger.warning(
-                    "Each file gives its share of --max-tokens from its start, and the rest is not read."
-                )
-        output.claim(earlier)
+        manifests, receipts = output.manifests(), output.receipts()
+        parts = _with_quotas(output.parts, receipts, job, adds_nothing=has_enough)
         mine = parts[task::tasks]
+        if has_enough and output.is_intact(manifests):
+            if not all(map_files(partial(_is_unchanged, receipts), mine)):
+                raise changed_input(folders[0])
+            output.end_extension()
+            return [manifest for manifest in manifests if manifest]
+        output.claim(manifests, receipts, extends=job.has_manifest and not has_enough)
         advance = _reporting(progress, sum(part.work for part in mine))
         if min(processes, len(mine)) > 1:
             run_in_processes(mine, job, min(processes, len(mine)), advance)
         else:
             for part in mine:
-                part.run(job, encoder, advance)
-        manifests = _finish(output, parts, str(tokenizer), advance)
+                part.run(job, output.encoder, advance)
+        finished = _finish(output, parts, str(tokenizer), advance, fills_up=not has_enough)
     except OSError as error:
         raise UsageError(f"Cannot write to {out}: {error}. Put that right, and run this again.") from error
-    if tasks == 1 and not manifests:
+    if tasks == 1 and not finished:
         raise UsageError(
             "An input file or a shard changed while this command ran. Run it again to redo those."
         )
-    return manifests
+    return finished
 
 
 def _folders(out: Path, fraction: float, validation_out: str | Path | None) -> tuple[Path, ...]:
@@ -138,7 +140,7 @@ def _find_input(inputs: Sequence[str], folders: Sequence[Path], pins: Pins) -> L
         listing.add(find_text(entry, pins, ignore=folders))
     if not listing.texts:
         raise UsageError("Name at least one file, folder, glob or hub data set to tokenize.")
-    refuse_repeats(map_files(real_path, listing.texts), "The input")
+    refuse_repeats(real_paths(listing.texts), "The input")
     if not pins.version_1:
         refuse_twins(listing.texts)
     # A later attempt, or another task, may run from another folder.
@@ -160,22 +162,48 @@ def _reporting(progress: Callable[[float, int], None] | None, total: int) -> Adv
     return advance
 
 
-def _finish(output: Output, parts: Sequence[Part], tokenizer_name: str, advance: Advance) -> list[Manifest]:
+def _with_quotas(
+    parts: Sequence[Part], receipts: Sequence[Receipt | None], job: Job, *, adds_nothing: bool
+) -> Sequence[Part]:
+    quotas = [receipt.tokens if receipt else 0 for receipt in receipts]
+    if not adds_nothing:
+        if not job.max_tokens:
+            return parts
+        if sum(quotas) > job.max_tokens:
+            logger.warning(
+                f"{sum(quotas):,} tokens have been written already, more than --max-tokens. They are kept."
+            )
+        elif not job.samples_whole_files:
+            logger.warning(
+                "Each file gives its share of --max-tokens from its start, and the rest is not read."
+            )
+        quotas = budget.quotas([part.size for part in parts], quotas, job.max_tokens)
+    return [replace(part, quota=quota) for part, quota in zip(parts, quotas, strict=True)]
+
+
+def _is_unchanged(receipts: Sequence[Receipt | None], part: Part) -> bool:
+    receipt = receipts[part.number]
+    return receipt is None or part.has_same_input(receipt)
+
+
+def _finish(
+    output: Output, parts: Sequence[Part], tokenizer_name: str, advance: Advance, *, fills_up: bool
+) -> list[Manifest]:
     """Write the manifests if every part is done. Whichever task ends last gets to."""
     job = output.job
-
-    def all_done(receipt_of: Callable[[Part], Receipt | None]) -> list[Receipt]:
-        receipts = [receipt or Receipt("") for receipt in map_files(receipt_of, parts)]
-        return receipts if all(map(Receipt.is_done, receipts, (part.quota for part in parts))) else []
-
-    if not all_done(lambda part: part.saved_receipt(job)):  # which is cheap, unlike checking them
+    if not all(map(Part.is_done, parts, output.receipts())):
         return []
-    with output.locked():
-        if output.has_enough(manifests := output.manifests()):
-            return manifests
-        if not (receipts := all_done(lambda part: part.valid_receipt(job))):
+    with taking_turns(job.folders[0] / PROGRESS / "lock"):  # two tasks may both find that they are the last
+        receipts = output.receipts()
+
+        def is_sound(part: Part) -> bool:
+            receipt = receipts[part.number]
+            is_lost = receipt is not None and bool(lost_shards(job, receipt))
+            return part.is_done(receipt) and not is_lost and _is_unchanged(receipts, part)
+
+        if not all(map_files(is_sound, parts)):
             return []
-        if job.max_tokens:
+        if fills_up and job.max_tokens:
             _fill_up(job, job.max_tokens, parts, receipts, output.encoder, advance)
         return output.finish(receipts, tokenizer_name)
 
@@ -184,20 +212,32 @@ def _fill_up(
     job: Job,
     max_tokens: int,
     parts: Sequence[Part],
-    receipts: list[Receipt],
+    receipts: list[Receipt | None],
     encoder: Encoder,
     advance: Advance,
 ) -> None:
     """Give what some parts left of their quotas to those that have more text, and update `receipts`."""
-    short = max_tokens - sum(receipt.tokens for receipt in receipts)
+
+    def tokens(number: int) -> int:
+        return receipt.tokens if (receipt := receipts[number]) else 0
+
+    def unfinished() -> dict[int, int]:
+        pairs = zip(parts, receipts, strict=True)
+        return {
+            part.number: part.size
+            for part, receipt in pairs
+            if part.size and not (receipt and receipt.finished)
+        }
+
+    short = max_tokens - sum(tokens(part.number) for part in parts)
     while short > budget.TOLERANCE * max_tokens:
-        unfinished = [part.number for part in parts if part.size and not receipts[part.number].finished]
-        chosen = [parts[number] for number in budget.chosen_parts(unfinished, short)]
-        before, bytes_left = short, sum(part.size for part in chosen)
-        for part in chosen:
-            had = receipts[part.number].tokens
-            replace(part, quota=had + short * part.size // bytes_left).run(job, encoder, advance)
-            receipts[part.number] = part.saved_receipt(job) or Receipt("")
-            short, bytes_left = short - (receipts[part.number].tokens - had), bytes_left - part.size
-        if short == before and not any(receipts[part.number].finished for part in chosen):
+        before = short, (sizes := unfinished())
+        chosen = budget.chosen_parts(sizes, short)
+        bytes_left = sum(sizes[number] for number in chosen)
+        for number in chosen:
+            had = tokens(number)
+            replace(parts[number], quota=had + short * sizes[number] // bytes_left).run(job, encoder, advance)
+            receipts[number] = Receipt.read(job.folders[0], number)
+            short, bytes_left = short - (tokens(number) - had), bytes_left - sizes[number]
+        if (short, unfinished()) == before:
             return  # no further document fits

@@ -110,11 +110,10 @@ class RowLoader:
         self._closed = True
         if self._batches:
             self._batches.close()
-        self._reader.close()
 
     def _read_ahead(self) -> ReadAhead[tuple[torch.Tensor, LoaderState]]:
         self._batches = self._batches or ReadAhead(
-            self._reader.read, self._microbatches + _EXTRA_MICROBATCHES
+            self._reader.read, self._reader.close, self._microbatches + _EXTRA_MICROBATCHES
         )
         return self._batches
 

@@ -17,6 +17,8 @@ class Contents:
 
     paths: list[str] = field(default_factory=list)
     """With links followed."""
+    meant: set[str] = field(default_factory=set)
+    """Those that come from an entry which stands in both lists."""
     texts: dict[str, str] = field(default_factory=dict)
     """Text files by their sampled digests."""
     shards: dict[str, Path] = field(default_factory=dict)
@@ -24,14 +26,14 @@ class Contents:
     folders: list[TokenFolder] = field(default_factory=list)
 
 
-def overlap_warnings(train: Contents, validation: Contents, *, meant: bool) -> list[str]:
+def overlap_warnings(train: Contents, validation: Contents) -> list[str]:
     """At most one. This compares files, and does not look for documents that two different files share.
 
-    A local file on both sides is refused, since a folder or glob can take it in by accident, unless that is `meant`.
+    A local file on both sides is refused unless it is meant, since a folder or glob can take it in by accident.
     """
     trained = set(train.paths)
     shared = [path for path in validation.paths if path in trained]
-    if not meant and (local := next((path for path in shared if "://" not in path), None)):
+    if local := next((path for path in shared if "://" not in path and path not in validation.meant), None):
         raise UsageError(f"data.train takes in {local}, which data.validation holds out. Narrow data.train.")
     cause = f"both read {shared[0]}" if shared else next(_same_content(train, validation), None)
     return [f"{OVERLAP}: {cause}. {EFFECT}"] if cause else []

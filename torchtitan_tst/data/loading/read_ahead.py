@@ -1,50 +1,65 @@
 """Read on a background thread, and be able to say whether the next items are there."""
 
+import atexit
 import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Generic, TypeVar
 
 from torchtitan_tst.data.retry import give_up_when
 
 T = TypeVar("T")
 
+_CLOSING_SECONDS = 30
+
 
 class ReadAhead(Generic[T]):
-    """Keeps `depth` calls of `read` done or under way, in order. Once one has raised, all later ones raise that."""
+    """Keeps the results of up to `depth` calls of `read` ready, in order. The thread calls `finish` as it ends."""
 
-    def __init__(self, read: Callable[[], T], depth: int) -> None:
-        self._read, self._closed = read, threading.Event()
-        self._error: Exception | None = None
-        self._thread = ThreadPoolExecutor(1, "read-ahead", give_up_when, (self._closed,))
-        self._pending: deque[Future[T]] = deque(self._thread.submit(self._next) for _ in range(depth))
+    def __init__(self, read: Callable[[], T], finish: Callable[[], None], depth: int) -> None:
+        self._items: deque[T] = deque()
+        self._error: Exception | None = None  # what the call after the last item raised
+        self._changed, self._closed = threading.Condition(), threading.Event()
+        # A daemon, since a read from a hung file server never returns.
+        self._thread = threading.Thread(None, self._work, "read-ahead", (read, finish, depth), daemon=True)
+        self._thread.start()
+        atexit.register(self.close)
+
+    def has(self, count: int, seconds: float | None) -> bool:
+        """Whether the next `count` items come within `seconds`. Raises what reading one of them raised."""
+        with self._changed:
+            self._changed.wait_for(lambda: len(self._items) >= count or self._error, seconds)
+            if len(self._items) < count and self._error:
+                raise self._error
+            return len(self._items) >= count
 
     def take(self) -> T:
         """Wait for the next item."""
-        item = self._pending[0].result()
-        self._pending.popleft()
-        self._pending.append(self._thread.submit(self._next))
-        return item
-
-    def has(self, count: int, seconds: float) -> bool:
-        """Whether the next `count` items come within `seconds`. Raises what reading one of them raised."""
-        last = self._pending[count - 1]
-        if not wait([last], seconds).done:
-            return False
-        last.result()
-        return True
+        self.has(1, None)
+        with self._changed:
+            self._changed.notify_all()
+            return self._items.popleft()
 
     def close(self) -> None:
-        """Waits for the read under way, so that no thread is inside a library when Python exits."""
-        self._closed.set()
-        self._thread.shutdown(cancel_futures=True)
+        """Waits a while for the read under way, so that no thread is inside a library when Python exits."""
+        atexit.unregister(self.close)
+        with self._changed:
+            self._closed.set()
+            self._changed.notify_all()
+        self._thread.join(_CLOSING_SECONDS)
 
-    def _next(self) -> T:
-        if self._error:
-            raise self._error
+    def _work(self, read: Callable[[], T], finish: Callable[[], None], depth: int) -> None:
+        give_up_when(self._closed)
         try:
-            return self._read()
+            while not self._closed.is_set():
+                item = read()
+                with self._changed:
+                    self._items.append(item)
+                    self._changed.notify_all()
+                    self._changed.wait_for(lambda: len(self._items) < depth or self._closed.is_set())
         except Exception as error:
-            self._error = error
-            raise
+            with self._changed:
+                self._error = error
+                self._changed.notify_all()
+        finally:
+            finish()

@@ -32,6 +32,10 @@ NEW_STAGE = (
 )
 
 
+class OtherContent(UsageError):
+    """The files of `data.train` hold something else than the checkpoint was reading."""
+
+
 @dataclass(frozen=True)
 class LoaderState:
     """How far a loader has read, and the settings that a resumed run must keep to read in the same order."""
@@ -70,6 +74,6 @@ class LoaderState:
         """Refuse, by name, a setting that differs from the saved one."""
         for name, saved in self.settings.items():
             if (now := settings.get(name, saved)) != saved:
-                raise UsageError(
+                raise (OtherContent if name in ("files", "samples") else UsageError)(
                     f"{SETTINGS[name]} has changed since the checkpoint: {saved} then, {now} now. {NEW_STAGE}"
                 )

@@ -16,18 +16,16 @@ from torchtitan_tst.data.pins import Pins
 from torchtitan_tst.data.shards.checks import check_shards
 from torchtitan_tst.data.shards.formats import Shard
 from torchtitan_tst.data.shards.manifest import TokenFolder
-from torchtitan_tst.data.spread import digest, map_files
+from torchtitan_tst.data.spread import digest
 from torchtitan_tst.data.text.documents import batched, read_documents
 from torchtitan_tst.data.text.encoder import Encoder
-from torchtitan_tst.data.text.files import (
-    Listing,
+from torchtitan_tst.data.text.files import Listing, find_data, split_warnings
+from torchtitan_tst.data.text.repeats import (
     copy_warnings,
-    find_data,
-    real_path,
+    real_paths,
     record_digests,
     refuse_repeats,
     refuse_twins,
-    split_warnings,
 )
 from torchtitan_tst.data.text.text_file import TextFile, sampled_digests
 from torchtitan_tst.errors import UsageError
@@ -74,9 +72,7 @@ def survey_data(
     validation = None
     if validates and data.validation:
         validation = surveyor.find("data.validation", data.validation, held_out)
-        surveyor.warnings += overlap_warnings(
-            trained, held_out, meant=not set(data.train).isdisjoint(data.validation)
-        )
+        surveyor.warnings += overlap_warnings(trained, held_out)
     pins = surveyor.pins
     if pins.version_1 and not data.parse_special_tokens and any(source.files for source in train):
         surveyor.warnings.append(
@@ -102,9 +98,13 @@ class _Surveyor:
         training, name, listing = setting == "data.train", ", ".join(entries), Listing()
         for entry in entries:
             try:
-                listing.add(find_data(entry, self.pins, training=training))
+                found = find_data(entry, self.pins, training=training)
             except UsageError as error:
                 raise UsageError(f"{setting}: {error}") from error
+            listing.add(found)
+            contents.paths += (paths := [*_real_paths(found.shards), *real_paths(found.texts)])
+            if entry in self.data.train and entry in self.data.validation:
+                contents.meant.update(paths)
         items, files = listing.shards, listing.texts
         if training and items and files:
             raise UsageError("data.train mixes token shards with text. Set data.weights, one for each entry.")
@@ -112,7 +112,6 @@ class _Surveyor:
             refuse_twins(files)
         digests = sampled_digests(files)
         self.warnings += [*listing.notes, *copy_warnings(record_digests(digests))]
-        contents.paths += [*_real_paths(items), *map_files(real_path, files)]
         contents.texts |= {value: file.path for file, value in digests.items() if file.size}
         if not items:
             names = [

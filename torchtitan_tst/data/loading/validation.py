@@ -44,42 +44,60 @@ class ValidationRows:
         rank: int,
         ranks: int,
     ) -> None:
-        self._width, self._batch_size, self._rank, self._ranks = seq_len + 1, batch_size, rank, ranks
+        self._width, self._batch_size, self._ranks, self._vocab_size = (
+            seq_len + 1,
+            batch_size,
+            ranks,
+            vocab_size,
+        )
         if texts is not None:
-            folder = Path(tempfile.mkdtemp(prefix="tst-validation-"))
-            weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-            shards = [*shards, _spill(texts, encoder, folder / "tokens", limit and limit * self._width)]
+            shards = [
+                *shards,
+                _spill(texts, encoder, self._temporary_file("tokens"), limit and limit * self._width),
+            ]
         self._shards = ShardSet(shards, vocab_size, open_files=1)
-        self._available = self._shards.tokens // self._width
-        if not self._available:
+        available = self._shards.tokens // self._width
+        if not available:
             raise UsageError(
                 f"The validation data has {self._shards.tokens:,} tokens, and one row needs {self._width:,}. "
                 "Hold out more, or lower validation.seq_len."
             )
-        self.rows = min(self._available, limit or self._available)
+        self.rows = min(available, limit or available)
+        self._starts: Sequence[int] = [
+            n * available // self.rows * self._width for n in range(rank, self.rows, ranks)
+        ]
 
     def __len__(self) -> int:
         return -(-self.rows // (self._batch_size * self._ranks))
 
     def __iter__(self) -> Iterator[torch.Tensor]:
-        errors: list[UsageError] = []
-        for batch in self.batches(errors):
-            if errors:
-                raise errors[0]
-            yield batch
-
-    def batches(self, errors: list[UsageError]) -> Iterator[torch.Tensor]:
-        """A read that fails is added to `errors`, and the rest is missing, so that all ranks stay in step."""
-        mine = range(self._rank, self.rows, self._ranks)
         for start in range(0, len(self) * self._batch_size, self._batch_size):
             batch = np.full((self._batch_size, self._width), MISSING, np.int64)
-            try:
-                for number, row in zip(mine[start : start + self._batch_size], batch, strict=False):
-                    self._shards.read(number * self._available // self.rows * self._width, row)
-            except UsageError as error:
-                errors.append(error)
-                batch[:], mine = MISSING, range(0)
+            for first, row in zip(self._starts[start : start + self._batch_size], batch, strict=False):
+                self._shards.read(first, row)
             yield torch.from_numpy(batch)
+
+    def keep_locally(self) -> None:
+        """Copy this rank's share to a temporary file. A validation then cannot be held up by a file server."""
+        path, sequence = self._temporary_file("share"), np.empty(self._width, np.int64)
+        try:
+            with path.open("wb") as file:
+                for first in self._starts:
+                    self._shards.read(first, sequence)
+                    file.write(sequence.astype(np.uint32).data)
+        except OSError as error:
+            raise UsageError(
+                f"Cannot copy the validation tokens to {path}: {error.strerror}. Lower validation.steps, or set TMPDIR."
+            ) from error
+        tokens = len(self._starts) * self._width
+        self._shards = ShardSet([Shard(path, np.dtype(np.uint32), tokens)], self._vocab_size)
+        self._starts = range(0, tokens, self._width)
+        self._shards.read(0, sequence[:tokens])  # which keeps it open, should the temporary folder be cleaned
+
+    def _temporary_file(self, name: str) -> Path:
+        folder = Path(tempfile.mkdtemp(prefix="tst-validation-"))
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        return folder / name
 
 
 def held_out_texts(files: Sequence[TextFile], data: Data) -> Iterator[str]:

@@ -38,7 +38,7 @@ def _is_split(ends: np.ndarray, pieces: int, piece_bytes: int) -> bool:
     columns = ends.reshape(-1, pieces)
     joined = columns @ (2.0 ** (8 * piece_bytes * np.arange(pieces)))
     largest = 2**19 if piece_bytes * pieces > 2 else 2**11
-    return len(np.unique(joined)) >= 8 and joined.max() < largest
+    return len(np.unique(columns[:, 0])) >= 8 and joined.max() < largest
 
 
 def check_tokenizer(shards: Sequence[Shard], encoder: Encoder, vocab_size: int) -> None:

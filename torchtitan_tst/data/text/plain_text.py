@@ -18,6 +18,8 @@ class PlainTextEncoder(BatchEncoder):
 
     spellings: dict[int, list[int]] = field(default_factory=dict)
     """Some vocabularies, such as T5's, also hold their special tokens as ordinary pieces. These are their letters."""
+    fingerprint: str = ""
+    """That of the encoder that parses special tokens: it is the same tokenizer."""
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Each document's tokens as uint32, between `prefix` and `suffix`."""
@@ -53,7 +55,13 @@ def as_plain_text(encoder: BatchEncoder, folder: Path) -> PlainTextEncoder:
         if token["special"] and token["id"] not in unknown and pieces(token["content"]) == [token["id"]]
     }
     return PlainTextEncoder(
-        tokenizer, encoder.prefix, encoder.suffix, encoder.bos_id, encoder.eos_id, spellings
+        tokenizer,
+        encoder.prefix,
+        encoder.suffix,
+        encoder.bos_id,
+        encoder.eos_id,
+        spellings,
+        encoder.fingerprint,
     )
 
 

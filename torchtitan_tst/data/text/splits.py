@@ -1,11 +1,11 @@
 """Tell from their names which of a folder's files are a data set's test or validation split."""
 
 import re
-from collections.abc import Collection, Sequence
-from pathlib import PurePath
+from collections.abc import Collection
+from dataclasses import dataclass
 
-_TRAINING = {"train", "training"}
-_HELD_OUT = {
+_TRAINING = ("train", "training")
+_HELD_OUT = (
     "test",
     "testing",
     "val",
@@ -16,32 +16,56 @@ _HELD_OUT = {
     "evaluation",
     "heldout",
     "holdout",
-}
+)
+_SPLITS = {*_TRAINING, *_HELD_OUT}
+_SAYS_NOTHING = {"of", "data", "set", "split", "part", "shard"}
+_ENDING = re.compile(r"(\.(jsonl?|ndjson|parquet|arrow|te?xt|md|rst|bin|npy|ds|gz|zstd?|bz2))+$")
+_MAY_BE_HELD_OUT = re.compile("test|val|dev|held|hold", re.IGNORECASE)
 _WORD = re.compile(r"[^-._ 0-9]+")
 
+Words = tuple[str, ...]
 
-def held_out_names(paths: Sequence[PurePath], loose: Collection[PurePath]) -> set[PurePath]:
-    """The paths whose last word for a split is one such as `test` or `val`.
 
-    The paths in `loose` are single documents, and may have any title. One of those counts only if it has a twin
-    for training: `wiki.test.txt` does beside `wiki.train.txt`, and `Test cricket.txt` does not.
+@dataclass(frozen=True)
+class HeldOutNames:
+    """Paths that have a word such as `test` in them, and no later `train`."""
+
+    certain: set[str]
+    doubtful: set[str]
+    """The word may be part of a title, as in `game-dev/0.jsonl`."""
+
+
+def held_out_names(paths: Collection[str], loose: Collection[str]) -> HeldOutNames:
+    """A name is certain if it says nothing but the split, as `test-00001-of-00002.parquet` does, or if it has a twin.
+
+    `c4-validation.json` has one in `c4-train.json`, and `corpus-val` in `corpus`. The paths in `loose` are single
+    documents, which may have any title. They need a twin that says `train`, and are otherwise not even doubtful.
     """
-    deciding = {path: words for path in paths if (words := _last_name_of_a_split(path))}
-    training = {_without_split(words) for words in deciding.values() if _TRAINING.intersection(words)}
-    return {
-        path
-        for path, words in deciding.items()
-        if not _TRAINING.intersection(words) and (path not in loose or _without_split(words) in training)
+    found = HeldOutNames(set(), set())
+    named = {
+        path: words for path in paths if _MAY_BE_HELD_OUT.search(path) and (words := _held_out_name(path))
     }
+    every = (
+        {_words(name) for name in {name for path in paths for name in path.split("/")}} if named else set()
+    )
+    for path, words in named.items():
+        rest = tuple(word for word in words if word not in _SPLITS)
+        twins = [tuple(train if word in _SPLITS else word for word in words) for train in _TRAINING]
+        if not every.isdisjoint(twins) or (path not in loose and (not rest or rest in every)):
+            found.certain.add(path)
+        elif path not in loose:
+            found.doubtful.add(path)
+    return found
 
 
-def _last_name_of_a_split(path: PurePath) -> list[str] | None:
-    for name in reversed(path.parts):
-        words = _WORD.findall(re.sub(r"(held|hold)[-_]out", r"\1out", name.lower()))
-        if any(word in _TRAINING or word in _HELD_OUT for word in words):
-            return words
+def _held_out_name(path: str) -> Words | None:
+    """The words of the last name in a path that has a word for a split, unless that is training."""
+    for words in map(_words, reversed(path.split("/"))):
+        if not _SPLITS.isdisjoint(words):
+            return None if any(word in _TRAINING for word in words) else words
     return None
 
 
-def _without_split(words: list[str]) -> tuple[str, ...]:
-    return tuple("*" if word in _TRAINING or word in _HELD_OUT else word for word in words)
+def _words(name: str) -> Words:
+    stem = re.sub(r"(held|hold)[-_]out", r"\1out", _ENDING.sub("", name.lower()))
+    return tuple(word for word in _WORD.findall(stem) if word not in _SAYS_NOTHING)

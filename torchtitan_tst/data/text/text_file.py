@@ -2,11 +2,11 @@
 
 import io
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from hashlib import file_digest, sha256
-from pathlib import PurePath
 from typing import Any, BinaryIO
 
 from torchtitan_tst.data.retry import cause_of, retrying
@@ -18,6 +18,7 @@ TABLE_SUFFIXES = (".parquet", ".arrow")
 PLAIN_SUFFIXES = (".txt", ".text", ".md", ".rst")
 SUFFIXES = JSON_SUFFIXES + TABLE_SUFFIXES + PLAIN_SUFFIXES
 _CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+_ENDING = re.compile(r"((\.[^./]+)(?:\.gz|\.zstd?|\.bz2)?)$", re.IGNORECASE)
 
 _SAMPLE_BYTES, _FILES_SAMPLED = 2**14, 4096  # Digests are stored, so these must never change.
 _DISK_BUFFER, _HUB_BUFFER = 2**18, 2**24  # Each buffer from the hub is one request.
@@ -37,17 +38,17 @@ class TextFile:
     @property
     def codec(self) -> str | None:
         """The compression that the file's last suffix names, or None if it names none."""
-        return _CODECS.get(PurePath(self.path).suffix.lower())
+        return _CODECS.get(os.path.splitext(self.path)[1].lower())
 
     @property
     def suffix(self) -> str:
         """The one that gives the format, under any for compression."""
-        return os.path.splitext(self.uncompressed_path)[1].lower()
+        return format_of(self.path)
 
     @property
-    def uncompressed_path(self) -> str:
-        """The path without a suffix for compression."""
-        return os.path.splitext(self.path)[0] if self.codec else self.path
+    def ending(self) -> str:
+        """The suffixes for format and compression, as they are written."""
+        return _ENDING.findall(self.path)[0][0]
 
     @property
     def local_size(self) -> int | None:
@@ -79,6 +80,17 @@ class TextFile:
                 return hash_of(raw).hexdigest()[:16]
         except OSError as error:
             raise UsageError(f"Cannot read {self.path}: {cause_of(error)}.") from error
+
+
+def format_of(path: str) -> str:
+    """The suffix that gives a file's format, under any for compression, in lower case."""
+    match = _ENDING.search(path)
+    return match[2].lower() if match else ""
+
+
+def glob_of(paths: Sequence[str], ending: str) -> str:
+    """A glob for the files with an ending, anywhere under the folder that holds all the paths."""
+    return f"{os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path in paths])}/**/*{ending}"
 
 
 def sampled_digests(files: Sequence[TextFile]) -> dict[TextFile, str]:

@@ -79,6 +79,8 @@ def description(run: Run, sizes: Sizes) -> dict[str, Any]:
         "lr_phases": lr_phases(run.config.lr_scheduler, run.config.training.steps) if stock_lr else None,
         **_data(run),
     }
+    if any(source.files for source in run.survey.train):  # a run may have begun when that was the only way
+        resolved["data"]["parse_special_tokens"] = run.survey.parses_special_tokens
     return as_json_values(resolved)
 
 

@@ -142,6 +142,7 @@ class Builder:
             self.held_out = validation_rows(
                 job_config, tokenizer, run.survey, vocab_size=run.model_args.vocab_size, **rank
             )
+            self.held_out.keep_locally()
         self.lifecycle = Lifecycle(
             run.folder,
             run.origin,

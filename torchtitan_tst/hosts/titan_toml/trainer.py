@@ -20,7 +20,6 @@ from torchtitan_tst.errors import UsageError, exit_with
 from torchtitan_tst.hosts.titan_toml.checkpointer import Checkpointer
 from torchtitan_tst.hosts.titan_toml.data.batches import Batches
 from torchtitan_tst.hosts.titan_toml.fixes.hugging_face import lost_in_stock
-from torchtitan_tst.hosts.titan_toml.validate import UnreadableValidation
 from torchtitan_tst.runs import stop
 from torchtitan_tst.runs.lifecycle import NO_SPACE
 from torchtitan_tst.torch_internals import mix_in
@@ -80,14 +79,10 @@ class Trainer(StockTrainer):
             super().train_step(data_iterator)
         if not self.run.config.validation.enable:
             return
-        try:
-            if self.validator.should_validate(self.step):
-                self.validator.validate(self.model_parts, self.step)
-            elif self.step == self.run.start.step + 1:
-                self.validator.try_out(self.model_parts)
-        except UnreadableValidation as error:
-            logger.error(f"Step {self.step} has no validation loss. {error}")
-            self.lifecycle.fail_after_saving(error)
+        if self.validator.should_validate(self.step):
+            self.validator.validate(self.model_parts, self.step)
+        elif self.step == self.run.start.step + 1:
+            self.validator.try_out(self.model_parts)
 
     def should_continue_training(self) -> bool:
         """A request that came during start-up stops the run before its first step."""
@@ -121,7 +116,13 @@ class Trainer(StockTrainer):
         health = self.losses + self.grad_norm.to(self.device)
         if self.run.start.stem:
             health += self.model_parts[0].stem_tables.tables.last_norm
-        self.lifecycle.after_step(self.step, health, self.dataloader.has_next_step)
+        self.lifecycle.after_step(self.step, health, self._has_next_step)
+
+    def _has_next_step(self, seconds: float) -> bool:
+        """The wait counts as time spent loading data."""
+        start, has_it = time.perf_counter(), self.dataloader.has_next_step(seconds)
+        self.metrics_processor.data_loading_times[-1] += time.perf_counter() - start
+        return has_it
 
     @contextmanager
     def _keeping_the_clipping_norm(self) -> Iterator[None]:

@@ -6,7 +6,6 @@ from itertools import islice
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torchtitan.components.validate import BaseValidator
 from torchtitan.distributed import ParallelDims
@@ -14,17 +13,11 @@ from torchtitan.distributed.context_parallel import prepare_context_parallel_inp
 from torchtitan.distributed.utils import dist_sum
 from torchtitan.tools import utils
 
-from torchtitan_tst.data.loading.validation import ValidationRows
-from torchtitan_tst.errors import UsageError
 from torchtitan_tst.hosts.titan_toml.fixes.experts import forget_expert_load
 from torchtitan_tst.hosts.titan_toml.metrics import Metrics, validates
 from torchtitan_tst.hosts.titan_toml.model.convert import reshard
 from torchtitan_tst.hosts.titan_toml.run import Run
 from torchtitan_tst.superposition.loss import IGNORE_INDEX
-
-
-class UnreadableValidation(UsageError):
-    """This rank could not read its held-out tokens. It has taken part in every collective, so the run can save."""
 
 
 class Validator(BaseValidator):
@@ -33,7 +26,7 @@ class Validator(BaseValidator):
     def __init__(
         self,
         run: Run,
-        rows: ValidationRows,
+        rows: Any,
         *,
         parallel_dims: ParallelDims,
         loss_fn: Any,
@@ -57,22 +50,11 @@ class Validator(BaseValidator):
     def validate(self, model_parts: list[nn.Module], step: int) -> None:
         """Compute and log the held-out loss. Every rank must call this."""
         self.validated_step = step
-        if (loss := self._loss_if_readable(model_parts, None)) is not None:
-            self.metrics.log_validation(loss, step)
+        self.metrics.log_validation(self._mean_loss(model_parts, self.rows), step)
 
     def try_out(self, model_parts: list[nn.Module]) -> None:
         """Run one batch, so that a lack of memory or a failed compile shows before there is work to lose."""
-        self._loss_if_readable(model_parts, 1)
-
-    def _loss_if_readable(self, model_parts: list[nn.Module], batches: int | None) -> float | None:
-        """None if another rank could not read its share."""
-        errors: list[UsageError] = []
-        loss = self._mean_loss(model_parts, islice(self.rows.batches(errors), batches))
-        failures = torch.tensor(len(errors), device=utils.device_type)
-        dist.all_reduce(failures)
-        if errors:
-            raise UnreadableValidation(errors[0])
-        return None if failures else loss
+        self._mean_loss(model_parts, islice(self.rows, 1))
 
     @torch.no_grad()
     def _mean_loss(self, model_parts: list[nn.Module], batches: Iterable[Tensor]) -> float:
@@ -100,7 +82,7 @@ class Validator(BaseValidator):
             reshard(model)
             forget_expert_load(model)
         mesh = self.dims.get_optional_mesh("loss")
-        return dist_sum(total, mesh) / max(1, dist_sum(count, mesh))
+        return dist_sum(total, mesh) / dist_sum(count, mesh)
 
     def _summed_loss(self, model: nn.Module, inputs: Tensor, labels: Tensor, kwargs: dict[str, Any]) -> Any:
         if self.pipeline is None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 from torchtitan.components.dataloader import BaseDataLoader
 from torchtitan.tools.logging import logger
@@ -15,6 +16,8 @@ from torchtitan_tst.runs import record
 from torchtitan_tst.runs.lifecycle import Lifecycle
 from torchtitan_tst.superposition.bags import Sides, fold, stand_ins
 from torchtitan_tst.superposition.loss import IGNORE_INDEX
+
+GIVE_UP_SECONDS = 25 * 60  # longer than `data.retry` keeps trying
 
 Batch = tuple[dict[str, Any], Tensor]
 
@@ -37,6 +40,7 @@ class Batches(BaseDataLoader):
         # If set, it gets the ids of each step's microbatches before the step ahead of that one runs.
         self.plan_ahead: Callable[[list[Tensor]], None] | None = None
         self._rows_state: dict[str, Any] | None = None  # as of `step`, once the rows have been read past it
+        self._waited = 0.0  # seconds, for the next step's data
 
     def __iter__(self) -> Iterator[Batch]:
         run, rows = self.run, iter(self.rows)
@@ -57,13 +61,23 @@ class Batches(BaseDataLoader):
         if self.step + (2 if self.plan_ahead else 1) > self.run.config.training.steps:
             return True
         try:
-            return self.rows.has_next_step(seconds)
+            has_it = self.rows.has_next_step(seconds)
+            self._note_wait(0 if has_it else self._waited + seconds)
+            return has_it
         except UsageError as error:
             self.lifecycle.fail_after_saving(error)
         except Exception as error:  # from a data set's own code, or its connection
             logger.exception("Reading the data failed.")
             self.lifecycle.fail_after_saving(UsageError(f"Reading the data failed: {error!r}."))
         return True
+
+    def _note_wait(self, seconds: float) -> None:
+        """A hung file server raises no error, and would otherwise hold all the GPUs without a word."""
+        if seconds > GIVE_UP_SECONDS:
+            raise UsageError(f"Rank {dist.get_rank()} has had no data for {seconds / 60:.0f} minutes.")
+        if seconds // 60 > self._waited // 60:
+            logger.error(f"Rank {dist.get_rank()} has been waiting for its data for {seconds:.0f} s.")
+        self._waited = seconds
 
     def _read(self, rows: Iterator[Any], step: int) -> list[Batch]:
         """A step's microbatches, or none if the data ends before the step does."""

@@ -17,7 +17,7 @@ from torchtitan_tst.data.loading.overlap import EFFECT, OVERLAP
 from torchtitan_tst.data.loading.plan import ReadPlan
 from torchtitan_tst.data.loading.skips import Skips
 from torchtitan_tst.data.loading.sources import open_sources
-from torchtitan_tst.data.loading.state import KEY, NEW_STAGE, SETTINGS, LoaderState
+from torchtitan_tst.data.loading.state import KEY, NEW_STAGE, LoaderState, OtherContent
 from torchtitan_tst.data.loading.survey import Survey, survey_data
 from torchtitan_tst.data.loading.validation import ValidationRows, held_out_texts
 from torchtitan_tst.data.pins import Pins
@@ -200,7 +200,7 @@ def open_rows(
         if NEW_STAGE not in str(error) or "dataloader" not in config.checkpoint.exclude_from_loading:
             raise
         assert run.origin is not None
-        if not _has_other_data(run, run.origin, other_content=str(error).startswith(SETTINGS["files"])):
+        if not _has_other_data(run, run.origin, other_content=isinstance(error, OtherContent)):
             raise UsageError(
                 f"{str(error).replace(NEW_STAGE, 'Restore it.')} checkpoint.exclude_from_loading has had its effect on "
                 "this data. To read it from its start once more, branch into a new job.dump_folder."
