@@ -160,7 +160,7 @@ def test_a_run_starts_from_the_model_that_transformers_loads(train, assets, tmp_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(9))
+@pytest.mark.parametrize("seed", range(12))
 def test_a_folder_comes_back_from_a_run_as_it_went_in(train, assets, tmp_path, seed):
     rng, folder = Random(seed), tmp_path / "hf"
     settings = make_model(folder, rng, make_tokenizer(tmp_path / "tokenizer", rng))

@@ -13,6 +13,7 @@ from torchtitan_tst.errors import UsageError
 from torchtitan_tst.runs.checkpoint import SavedState
 from torchtitan_tst.runs.description import Description
 from torchtitan_tst.runs.folder import METADATA, OWN_DESCRIPTION, UNFINISHED, RunFolder, is_complete
+from torchtitan_tst.runs.hf_weights import weight_files
 
 LATEST = -1  # the default of `checkpoint.load_step`
 
@@ -127,7 +128,7 @@ def find_origin(folder: RunFolder, settings: CheckpointSettings) -> Origin | Non
         return None
     path = Path(settings.initial_load_path)
     needed = "*.safetensors" if settings.initial_load_in_hf else METADATA
-    if not any(path.glob(needed)):
+    if not (any(path.glob(needed)) or (settings.initial_load_in_hf and weight_files(path))):
         raise UsageError(
             f"checkpoint.initial_load_path = {str(path)!r} is not a complete checkpoint: it has no {needed}. "
             "Name a folder such as RUN/checkpoint/step-1000."
