@@ -26,14 +26,19 @@ class Hub(ThreadingHTTPServer):
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append(path := unquote(urlsplit(self.path).path))
-        match = re.fullmatch(r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/([\w-]+)/([^/]+)/?(.*))?", path)
+        match = re.fullmatch(
+            r"(?:/api)?(?:/datasets|/models)?/([^/]+/[^/]+)(?:/([\w-]+)/([^/]+)/?(.*))?", path
+        )
         self.sha, files = self.server.commits.get(match and (match[1], match[3] or "main"), ("", None))
         if not files:
             return self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
         if match[2] == "tree":
             return self.tree(files, match[4])
         if match[2] != "resolve":
-            return self.reply(200, json.dumps({"id": match[1], "sha": self.sha}).encode())
+            siblings = [{"rfilename": name} for name in files]
+            return self.reply(
+                200, json.dumps({"id": match[1], "sha": self.sha, "siblings": siblings}).encode()
+            )
         if match[4] not in files:
             return self.reply(404, b"", {"X-Error-Code": "EntryNotFound"})
         content = files[match[4]]

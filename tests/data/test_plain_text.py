@@ -74,6 +74,16 @@ def test_ordinary_added_tokens_stay_whole(tmp_path, bpe_folder):
     assert folder_tokens(tmp_path / "tokens")[:32] == batch.flatten().tolist() == [0, think, spaces, 1] * 8
 
 
+def test_a_folder_of_vocabulary_and_merges_gives_a_run_the_tokens_of_tst_tokenize(tmp_path):
+    (folder := tmp_path / "tokenizer").mkdir()
+    (folder / "vocab.json").write_text(json.dumps({"#": 0, "##": 1, "a": 2}))
+    (folder / "merges.txt").write_text("#version: 0.2\n# #\n")
+    path = write_jsonl(tmp_path / "a.jsonl", ["##a"] * 20)
+    tokenize([path], folder, tmp_path / "tokens")
+    (batch,), _ = run(job(train=[path]), HuggingFaceTokenizer(str(folder)), PLAN, 1)
+    assert folder_tokens(tmp_path / "tokens")[:32] == batch.flatten().tolist() == [1, 2] * 16
+
+
 def test_a_marker_that_is_also_ordinary_text_leaves_the_tokenizer_the_same(tmp_path, bpe_folder, text_folder):
     save(Tokenizer.from_file(str(bpe_folder / "tokenizer.json")), tmp_path, eos_token="\n")
     tokenize([text_folder], tmp_path, tmp_path / "tokens")

@@ -6,6 +6,8 @@ import sys
 import time
 from pathlib import Path
 
+import datasets.config
+
 from torchtitan_tst.data import retry
 from torchtitan_tst.data.loading import read_ahead
 from torchtitan_tst.hosts.titan_toml.data import batches
@@ -13,6 +15,7 @@ from torchtitan_tst.hosts.titan_toml.trainer import Trainer
 from torchtitan_tst.plugin import JobConfig  # noqa: F401
 
 WATCHED, RANK = os.environ["WATCHED"], os.environ["RANK"]
+datasets.config.USE_PARQUET_EXPORT = False  # That would call another host.
 retry.WAIT_SECONDS = float(os.environ.get("RETRY_SECONDS", 0))
 if "HANG" in os.environ:
     batches.GIVE_UP_SECONDS = read_ahead._CLOSING_SECONDS = 3

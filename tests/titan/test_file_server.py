@@ -3,10 +3,14 @@
 import os
 import re
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
 
+from tests.data import hub_server
+from tests.runs import ROOT
 from torchtitan_tst.data.shards.formats import open_shard
 from torchtitan_tst.data.shards.manifest import read_manifest
 from torchtitan_tst.data.shards.shard_set import fingerprint
@@ -70,3 +74,40 @@ def test_an_outage_may_outlast_the_collectives_timeout(train, assets):
     # On CPUs, the groups keep the timeout that they began with.
     result = train({**SERVER, "comm.init_timeout_seconds": 12}, nproc=2, env=env)
     assert "Trying again" in result.log and result.curves == train.once(nproc=2).curves
+
+
+@pytest.mark.slow
+def test_further_ranks_make_no_further_calls_to_the_hubs_api(tiny_config, assets, tmp_path):
+    calls = []
+    with hub_server.serving() as hub:
+        hub.commit(
+            "lab/tokenizer", {path.name: path.read_bytes() for path in (assets / "tokenizer").iterdir()}
+        )
+        hub.commit(
+            "lab/text", {"README.md": b"About", "a.jsonl": (assets / "train-text/text.jsonl").read_bytes()}
+        )
+        for nproc in 1, 2:
+            env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+            env |= {
+                "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+                "HF_HOME": str(tmp_path / f"home{nproc}"),
+            }
+            env |= {
+                "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+                "HF_HUB_DISABLE_TELEMETRY": "1",
+                "WATCHED": str(tmp_path / "none"),
+            }
+            flags = [f"--nproc={nproc}", f"--job.dump_folder={tmp_path}/{nproc}", "--data.train=hf:lab/text"]
+            flags += [
+                "--model.hf_assets_path=lab/tokenizer",
+                "--job.custom_config_module=tests.titan.file_server",
+            ]
+            hub.requests.clear()
+            subprocess.run(
+                [sys.executable, "-m", "torchtitan_tst", "train", tiny_config, *flags],
+                env=env,
+                cwd=ROOT,
+                check=True,
+            )
+            calls.append(sorted(path for path in hub.requests if path.startswith("/api")))
+    assert calls[0] == calls[1] != []

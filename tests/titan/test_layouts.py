@@ -1,6 +1,7 @@
 """Every layout gives one rank's losses and gradient norms, across the switch."""
 
 import pytest
+import torch
 
 PLAIN_ATTENTION = {"job.custom_config_module": "tests.titan.plain_attention"}
 LLAMA = {"model.ffn_dim": 46}  # no multiple of 4, so that table shards are uneven
@@ -111,6 +112,9 @@ CASES = [
 @pytest.mark.parametrize(("model", "layout"), CASES)
 def test_matches_one_rank(train, model, layout):
     settings, (nproc, changes) = MODELS[model], LAYOUTS[layout]
+    if layout == "inductor-tp" and torch.__version__.startswith("2.13."):
+        assert "activation_checkpoint.mode = 'none'" in train.error({**settings, **changes}, nproc=nproc)
+        changes = {**changes, "activation_checkpoint.mode": "none"}
     if "pp" in layout:  # each stage draws its weights from a seed of its own
         seed = train.once({**settings, "checkpoint.create_seed_checkpoint": True})
         changes = {**changes, "checkpoint.initial_load_path": seed.checkpoint(0)}

@@ -11,6 +11,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PretrainedConfig
 from transformers.utils import logging
 
+from torchtitan_tst.data.downloads import download
 from torchtitan_tst.data.text.tokenizer_folder import TOKENIZER_FILES
 from torchtitan_tst.errors import UsageError, refuse_newer_format
 from torchtitan_tst.hub.convert import MARKERS_VERSION, write_model
@@ -57,7 +58,8 @@ def _open(source: str, name: str, how: Loading) -> Loaded:
         found = PretrainedConfig.get_config_dict(source)[0]
         refuse_newer_format("It", found.get("document_markers", {}).get("version", 0), MARKERS_VERSION)
         if own := OWN_CLASSES.get(found.get("model_type", "")):
-            source = source if Path(source).is_dir() else _download(source)
+            if not Path(source).is_dir():
+                source = str(download(source, ["*.json", "*.safetensors", *TOKENIZER_FILES], "It"))
             config = own.config_class.from_dict(found)
         else:
             config = AutoConfig.from_pretrained(source, **trust)
@@ -122,12 +124,6 @@ def _without_tables(cls: Any) -> Any:
             self.model.stem_tables = nn.Identity()
 
     return WithoutTables
-
-
-def _download(name: str) -> str:
-    from huggingface_hub import snapshot_download
-
-    return snapshot_download(name, allow_patterns=["*.json", "*.safetensors", *TOKENIZER_FILES])
 
 
 def _device(name: str | None) -> torch.device:

@@ -19,6 +19,10 @@ class ReadPlan:
     lookahead: int = 0
     """Before the switch a row also carries this many following tokens, without consuming them."""
 
+    def microbatches(self, batch_size: int, ranks: int) -> int:
+        """In a step, on each of so many data-parallel ranks."""
+        return self.rows_per_step // (batch_size * ranks)
+
     def in_superposition(self, step: int) -> bool:
         """Whether the step with this number, counted from 1, comes before the switch."""
         return step <= self.switch_step

@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
+from torchtitan_tst.data.downloads import download
 from torchtitan_tst.data.text.encoder import BatchEncoder
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.files import write_whole
@@ -34,14 +35,7 @@ def resolve_tokenizer(name_or_dir: str) -> Path:
     path = Path(name_or_dir).expanduser()
     if path.exists():
         return path if path.is_dir() else path.parent
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name_or_dir, allow_patterns=list(TOKENIZER_FILES)))
-    except Exception as error:  # The hub client's errors have no common base.
-        raise UsageError(
-            f"The tokenizer {name_or_dir!r} is not a folder, and the hub did not give it: {error}"
-        ) from error
+    return download(name_or_dir, TOKENIZER_FILES, f"The tokenizer {name_or_dir!r}")
 
 
 def load_encoder(folder: Path) -> BatchEncoder:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 from torchtitan.components.optimizer import build_optimizers, build_optimizers_with_moe_load_balancing
 from torchtitan.distributed import ParallelDims
 from torchtitan.protocols.model_converter import _registry_model_converter_cls as CONVERTERS
@@ -174,6 +175,14 @@ def _check_spec(config: Config, spec: TrainSpec, args: Any) -> None:
 def check_layout(config: Config, spec: TrainSpec, args: Any, dims: ParallelDims) -> None:
     """Refuse what the train spec cannot do, and degrees that do not fit the model, the batch or each other."""
     _check_spec(config, spec, args)
+    is_compiled = config.compile.enable and "model" in config.compile.components
+    refuse(
+        torch.__version__.startswith("2.13.")
+        and not torch.cuda.is_available()
+        and (dims.tp_enabled and is_compiled and config.activation_checkpoint.mode != "none"),
+        "On CPUs, torch 2.13 cannot compile recomputed blocks under tensor parallelism. Set "
+        "activation_checkpoint.mode = 'none', or use another release of torch.",
+    )
     training, validation = config.training, config.validation
     for section in ("training", "validation") if validation.enable else ("training",):
         length = getattr(config, section).seq_len

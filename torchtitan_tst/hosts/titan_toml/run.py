@@ -1,6 +1,7 @@
 """One run's plan: everything that follows from its config and checkpoint, before any weights exist."""
 
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -11,6 +12,7 @@ from torchtitan.config import TORCH_DTYPE_MAP
 from torchtitan.distributed import ParallelDims
 from torchtitan.protocols.train_spec import TrainSpec
 
+from torchtitan_tst.data import downloads
 from torchtitan_tst.data.loading.plan import ReadPlan
 from torchtitan_tst.data.loading.survey import Survey
 from torchtitan_tst.data.text.tokenizer_folder import resolve_tokenizer
@@ -18,6 +20,7 @@ from torchtitan_tst.errors import UsageError
 from torchtitan_tst.hosts.titan_toml import checks
 from torchtitan_tst.hosts.titan_toml.config import Config, flat_settings, run_folder, settle
 from torchtitan_tst.hosts.titan_toml.model.flavors import model_args_for
+from torchtitan_tst.hosts.titan_toml.model.pretrained import model_folder
 from torchtitan_tst.runs.checkpoint import SavedState
 from torchtitan_tst.runs.folder import RunFolder
 from torchtitan_tst.runs.identity import refuse_other_initial_weights, refuse_plain_changes
@@ -98,7 +101,7 @@ class Run:
     def microbatches(self) -> int:
         """In a step, on each rank."""
         ranks = self.dims.dp_replicate * self.dims.dp_shard
-        return self.rows_per_step // (self.config.training.local_batch_size * ranks)
+        return self.read_plan.microbatches(self.config.training.local_batch_size, ranks)
 
     @property
     def compute_dtype(self) -> torch.dtype:
@@ -152,6 +155,20 @@ class Run:
             positions=start.positions + positions * (step - start.step),
             seconds=start.seconds + (time.perf_counter() - self.started_at if self.started_at else 0),
         )
+
+
+def fetch_from_hub(config: Config, spec: TrainSpec) -> dict[Any, Any]:
+    """Download the model and tokenizer that a config names, and return `downloads.fetched`.
+
+    An error is left for `Run.plan` to raise, which knows whether the setting is used at all.
+    """
+    model = config.model
+    with suppress(UsageError):
+        if model.from_hf:
+            model_folder(model.from_hf)
+        if spec.build_tokenizer_fn is build_hf_tokenizer:
+            resolve_tokenizer(model.hf_assets_path)
+    return downloads.fetched
 
 
 def _tokenizer(config: Config, spec: TrainSpec, vocab_size: int) -> BaseTokenizer | None:

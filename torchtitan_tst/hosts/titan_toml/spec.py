@@ -18,6 +18,7 @@ from torchtitan.tools import utils
 from torchtitan.tools.logging import logger
 
 from torchtitan_tst.collectives import barrier, on_first_rank_without_timeout
+from torchtitan_tst.data import downloads
 from torchtitan_tst.errors import UsageError, exit_with
 from torchtitan_tst.hosts.titan_toml import low_precision
 from torchtitan_tst.hosts.titan_toml.accumulation import reduce_once
@@ -45,7 +46,7 @@ from torchtitan_tst.hosts.titan_toml.model import (
     stem_optimizer,
 )
 from torchtitan_tst.hosts.titan_toml.model.architecture import as_dict, is_tied
-from torchtitan_tst.hosts.titan_toml.run import Run
+from torchtitan_tst.hosts.titan_toml.run import Run, fetch_from_hub
 from torchtitan_tst.hosts.titan_toml.switch import switch
 from torchtitan_tst.hosts.titan_toml.validate import Validator
 from torchtitan_tst.runs.lifecycle import Lifecycle
@@ -123,6 +124,7 @@ class Builder:
         folder, steps = run_folder(job_config), job_config.training.steps
         refuse(finished_step(folder, job_config.checkpoint, steps), f"{folder.path} has already finished.")
         check_no_stop_file(folder)
+        downloads.fetched |= on_first_rank_without_timeout(partial(fetch_from_hub, job_config, self.stock))
         self.run = run = Run.plan(job_config, self.stock, dist.get_world_size())
         cpu.check_attention(run.model_args, run.dims)
         low_precision.check(run)

@@ -6,10 +6,10 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from torchtitan.components.dataloader import BaseDataLoader
-from torchtitan.components.tokenizer import BaseTokenizer
+from torchtitan.components.tokenizer import BaseTokenizer, HuggingFaceTokenizer
 from torchtitan.hf_datasets.text_datasets import build_text_dataloader
 
 from torchtitan_tst.data.loading.loader import RowLoader
@@ -22,6 +22,9 @@ from torchtitan_tst.data.loading.survey import Survey, survey_data
 from torchtitan_tst.data.loading.validation import ValidationRows, held_out_texts
 from torchtitan_tst.data.pins import Pins
 from torchtitan_tst.data.shards.checks import id_limit
+from torchtitan_tst.data.text.encoder import BatchEncoder, Encoder
+from torchtitan_tst.data.text.plain_text import as_plain_text
+from torchtitan_tst.data.text.tokenizer_folder import load_encoder
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.hosts.titan_toml.config import Config, flat_settings
 from torchtitan_tst.hosts.titan_toml.data.dataset import dataset_source, from_stock, open_dataset
@@ -86,14 +89,13 @@ def train_rows(
         loader = stock_builder(
             dp_world_size=dp_world_size, dp_rank=dp_rank, tokenizer=tokenizer, job_config=config
         )
-        microbatches = plan.rows_per_step // (training.local_batch_size * dp_world_size)
+        microbatches = plan.microbatches(training.local_batch_size, dp_world_size)
         skips, rank = Skips(data.skip_steps), {"rank": dp_rank, "ranks": dp_world_size}
         own = OwnRows(loader, plan, skips, survey.pins, microbatches=microbatches, **rank)
         own.start_at(step, lookup)
         return own
 
-    has_text = any(found.files for found in survey.train)
-    encoder = as_encoder(tokenizer, vocab_size, plain_text=has_text and not survey.parses_special_tokens)
+    encoder = _encoder(tokenizer, vocab_size, survey, has_text=any(found.files for found in survey.train))
     if data.train:
         sources = open_sources(survey, data, id_limit(data, encoder, vocab_size), dp_rank, dp_world_size)
     else:
@@ -153,8 +155,7 @@ def validation_rows(
         texts = stock.texts(stock.dataset)
     elif found.files:
         texts = held_out_texts(found.files, data)
-    plain_text = bool(found and found.files) and not survey.parses_special_tokens
-    encoder = as_encoder(tokenizer, vocab_size, plain_text=plain_text)
+    encoder = _encoder(tokenizer, vocab_size, survey, has_text=bool(found and found.files))
     return ValidationRows(
         found.shards if found else [],
         texts,
@@ -233,6 +234,17 @@ def check_data(run: Run) -> list[str]:
                 run.config, run.tokenizer, run.survey, vocab_size=run.model_args.vocab_size, **first_rank
             )
         return [*rows.describe(), *run.survey.warnings, *rows.warnings()]
+
+
+def _encoder(tokenizer: BaseTokenizer | None, vocab_size: int, survey: Survey, *, has_text: bool) -> Encoder:
+    """TorchTitan's for its own data sets. Text that `[data]` names gets the tokens that `tst tokenize` would give it."""
+    encoder = as_encoder(tokenizer, vocab_size)
+    if not has_text or survey.pins.version_1 or not isinstance(encoder, BatchEncoder):
+        return encoder  # a train spec's own tokenizer class decides for itself
+    folder = Path(cast(HuggingFaceTokenizer, tokenizer).tokenizer_path)
+    if not (folder / "tokenizer.json").exists():
+        encoder = load_encoder(folder)  # TorchTitan takes merges that begin with # for comments
+    return encoder if survey.parses_special_tokens else as_plain_text(encoder, folder)
 
 
 def _lookup(saved: SavedState) -> Callable[[str], Any]:

@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
-from pathlib import Path
 
 import numpy as np
 from torchtitan.components.tokenizer import BaseTokenizer, HuggingFaceTokenizer
 
 from torchtitan_tst.data.text.encoder import PROBE, BatchEncoder, Encoder
-from torchtitan_tst.data.text.plain_text import as_plain_text
 from torchtitan_tst.errors import UsageError
 
 
@@ -41,18 +39,13 @@ class OwnEncoder:
         return ids  # Nothing says that its `decode` undoes its `encode`.
 
 
-def as_encoder(tokenizer: BaseTokenizer | None, vocab_size: int, *, plain_text: bool = False) -> Encoder:
-    """Refuses a tokenizer with ids that the model, of `vocab_size`, has no row for.
-
-    With `plain_text`, a special token's name in a text is only text. A train spec's own tokenizer decides that itself.
-    """
+def as_encoder(tokenizer: BaseTokenizer | None, vocab_size: int) -> Encoder:
+    """Refuses a tokenizer with ids that the model, of `vocab_size`, has no row for."""
     if tokenizer is None:
         raise UsageError("This train spec builds no tokenizer. Give it a build_tokenizer_fn.")
     encoder: Encoder
     if type(tokenizer).encode is HuggingFaceTokenizer.encode:
         encoder = BatchEncoder.wrap(tokenizer.tokenizer, tokenizer.bos_id, tokenizer.eos_id)
-        if plain_text:
-            encoder = as_plain_text(encoder, Path(tokenizer.tokenizer_path))
     else:
         encoder = OwnEncoder(tokenizer)
     if encoder.vocab_size > vocab_size:

@@ -1,10 +1,12 @@
 """Find the Hugging Face model that a run starts from, and refuse one that does not fit the run."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torchtitan.config import job_config as stock
 
+from torchtitan_tst.data.downloads import download
 from torchtitan_tst.data.text.tokenizer_folder import (
     TOKENIZER_FILES,
     has_vocabulary,
@@ -29,7 +31,7 @@ def start_from_hf(config: Config, family: Family | None) -> Any:
         raise UsageError(f"model.from_hf gives the model's shape. Remove model.flavor = {model.flavor!r}.")
     if not checkpoint.enable:
         raise UsageError("model.from_hf needs checkpoint.enable = true, or its weights would not be loaded.")
-    folder = _folder(model.from_hf)
+    folder = model_folder(model.from_hf)
     _, args = _read_config(folder, family)
     model.context_length = model.context_length or args.max_seq_len
     if model.hf_assets_path == stock.Model.hf_assets_path:
@@ -96,26 +98,17 @@ def _check_index(assets: Path) -> None:
             )
 
 
-def _folder(name: str) -> Path:
+def model_folder(name: str) -> Path:
+    """A local folder as it is, or a hub model's config, weights and tokenizer, downloaded."""
     if (path := Path(name).expanduser()).is_dir():
         return path
-    folder = _download(name, ["config.json", "adapter_config.json", "model*.safetensors*", *TOKENIZER_FILES])
+    fetch = partial(download, name, what=f"model.from_hf = {name!r}")
+    folder = fetch(["config.json", "adapter_config.json", "model*.safetensors*", *TOKENIZER_FILES])
     if not weight_files(folder):
-        _download(name, ["pytorch_model*.bin*"])
+        fetch(["pytorch_model*.bin*"])
     if absent := [str(path.relative_to(folder)) for path in weight_files(folder) if not path.is_file()]:
-        _download(name, absent)
+        fetch(absent)
     return folder
-
-
-def _download(name: str, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
-    except Exception as error:  # The hub client's errors have no common base.
-        raise UsageError(
-            f"model.from_hf = {name!r} is not a folder, and the hub did not give it: {error}"
-        ) from error
 
 
 def _read_config(folder: Path, family: Family | None) -> tuple[Any, Any]:
