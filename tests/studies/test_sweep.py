@@ -13,6 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.runs import Result, wait_until
+from torchtitan_tst.data.pins import Pins
+from torchtitan_tst.data.tokenize import tokenize
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.studies.report.outcome import read_outcome, read_outcomes
 from torchtitan_tst.studies.slurm import chains
@@ -40,7 +42,7 @@ RATIOS = "baseline = false\n[settings]\ntraining.steps = 60\n[grid]\nsuperpositi
 
 
 def run_job(train, job):
-    job.path.mkdir(parents=True)
+    job.path.mkdir(parents=True, exist_ok=True)
     (job.path / RUN_FILE).write_text(job.branched or job.alone)
     return train(config=job.path / RUN_FILE, folder=job.path)
 
@@ -177,3 +179,29 @@ def test_a_run_that_fails_is_named_and_the_others_finish(sweep_file, tmp_path):
     done = subprocess.run([*TST, "sweep", file, "--out", tmp_path / "runs"], capture_output=True, text=True)
     assert done.returncode == 1 and "not finite" in done.stdout and "1 of 2 runs" in done.stderr
     assert [run.finished for run in read_outcomes([tmp_path / "runs"])] == [True, False]
+
+
+def test_a_sweep_keeps_to_its_data_when_the_folder_is_extended(plan, train, assets, tmp_path):
+    arguments = [assets / "train-text"], assets / "tokenizer", tmp_path / "tokens"
+    tokenize(*arguments, max_tokens=5000)
+    sweep = (
+        f"baseline = false\n[settings]\ndata.train = ['{arguments[2]}']\n[grid]\noptimizer.lr = [0.01, 0.02]"
+    )
+    first, second = plan(sweep)
+    run_job(train, first)
+    tokenize(*arguments)
+    assert plan(sweep)[0].is_finished() and plan(sweep)[1] == second
+    second.run_folder.keep_data_pins(Pins(**plan(sweep)[1].pins))  # as the queue does
+    run_job(train, second)
+    assert all(job.is_finished() for job in plan(sweep))
+
+
+def test_text_of_the_same_name_and_size_is_other_data(plan, assets, tmp_path):
+    for name, word in ("one", "self"), ("other", "this"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "a.jsonl").write_text(
+            (assets / "held-out-text/text.jsonl").read_text().replace("the ", word)
+        )
+    assert (
+        len(plan(f"baseline = false\n[grid]\ndata.train = [['{tmp_path}/one'], ['{tmp_path}/other']]")) == 2
+    )

@@ -4,12 +4,13 @@ import json
 import re
 import shutil
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import count
 from pathlib import Path
 from uuid import uuid4
 
-from torchtitan_tst.errors import UsageError
+from torchtitan_tst.data.pins import Pins
+from torchtitan_tst.errors import UsageError, refuse_newer_format
 from torchtitan_tst.files import write_json, write_whole
 from torchtitan_tst.runs.description import Description, Launch
 
@@ -188,6 +189,19 @@ class RunFolder:
             self.path / "wandb_project.json", {"version": 1, "project": run.project, "entity": run.entity}
         )
         write_whole(self.path / "wandb_run_id", run.id.encode())
+
+    def data_pins(self) -> Pins | None:
+        """The state of its data that a new run must start on, if a sweep has fixed that."""
+        if not (path := self.path / "data_pins.json").is_file():
+            return None
+        stored = json.loads(path.read_bytes())
+        refuse_newer_format(path, stored.pop("version"), 1)
+        return Pins(**stored)
+
+    def keep_data_pins(self, pins: Pins) -> None:
+        """Fix the state of the data for a run that has yet to start."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        write_json(self.path / "data_pins.json", {"version": 1, **asdict(pins)})
 
     def begin_save(self, checkpoint: Path, description: Description) -> None:
         """Mark a checkpoint as unfinished, and give it its own description."""

@@ -50,6 +50,8 @@ def recipe_of(config: Mapping[str, Any]) -> Recipe:
         "data.validation": prints["validation"][-1][1] if prints["validation"] else None,
         "checkpoint.initial_load_path": None if is_branch(config) else checkpoint["initial_load_path"],
     }
+    if "train_text" in prints:  # which earlier releases did not record
+        recipe["data.train_text"] = prints["train_text"]
     # The first release knew initial weights only by their path, so such a run's recipe has no fingerprint of them.
     loads_weights = recipe["checkpoint.initial_load_path"] or checkpoint["initial_load_in_hf"]
     if "initial_weights" in prints or not loads_weights:

@@ -95,7 +95,12 @@ def lr_phases(section: LRScheduler, steps: int) -> dict[str, int]:
 def _data(run: Run) -> dict[str, Any]:
     """Fingerprints of contents, not of paths. `validation` holds pairs: after this step, those rows."""
     config, vocab_size = run.config, run.model_args.vocab_size
-    found: dict[str, Any] = {"tokenizer": None, "train": None, "validation": []}
+    found: dict[str, Any] = {
+        "tokenizer": None,
+        "train": None,
+        "validation": [],
+        "pins": asdict(run.survey.pins),
+    }
     sizes: list[Any] = [None]
     sources: list[Source] = []
     reads_text = config.data.train or run.spec.build_dataloader_fn is build_text_dataloader

@@ -71,6 +71,7 @@ def _job(run: SweepRun, out: Path) -> Job:
         steps=run.recipe[STEPS],
         checkpoint_folder=Description(run.config).checkpoint_folder,
         evaluates=bool(run.config["evaluation"]["tasks"]),
+        pins=run.config["fingerprints"]["pins"],
     )
 
 

@@ -9,9 +9,11 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from torchtitan_tst.data.pins import Pins
 from torchtitan_tst.errors import ERROR_FILE
 from torchtitan_tst.files import write_whole
 from torchtitan_tst.runs import stop
@@ -35,6 +37,8 @@ class Job:
     parent: str = ""
     origin: str = ""  # the parent's checkpoint after step `start`
     start: int = 0
+    # The fields of its data's `Pins`. A stored plan that has none was made before there were any.
+    pins: dict[str, Any] = field(default_factory=lambda: {"version_1": True}, compare=False)
 
     @property
     def path(self) -> Path:
@@ -143,6 +147,7 @@ class Queue:
             self.waiting.remove(job)
             if job.is_finished():
                 return
+            job.run_folder.keep_data_pins(Pins(**job.pins))
             file = job.path / RUN_FILE
             write_whole(file, job.config().encode())
             command = [sys.executable, "-m", "torchtitan_tst", "train", str(file), f"--nproc={self.nproc}"]

@@ -3,7 +3,7 @@
 import json
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from hashlib import sha256
@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any, get_type_hints
 
 from torchtitan_tst import plugin  # noqa: F401
+from torchtitan_tst.data.pins import Pins
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.hosts.titan_toml.config import TrainerConfig, flag_settings
 from torchtitan_tst.hosts.titan_toml.describe import description
 from torchtitan_tst.hosts.titan_toml.dry_run import dry_run
 from torchtitan_tst.runs.description import Description
-from torchtitan_tst.runs.folder import DESCRIPTION
+from torchtitan_tst.runs.folder import DESCRIPTION, RunFolder
 from torchtitan_tst.studies.recipe import (
     METHODS,
     SEEDS,
@@ -54,6 +55,9 @@ def resolve(sweep: SweepFile, flags: list[str], ranks: int, out: Path) -> list[S
     """Each distinct run once. Raises what any of them would at its launch."""
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "run.toml")
+        begun = _begun(out)
+        if begun:
+            RunFolder(file.parent / "run").keep_data_pins(_pins_of(begun.values()))
         base = without(changed(sweep.base, _overrides(sweep, flags, file)), RESERVED)
         distinct: list[SweepRun] = []
         for name, settings in _wanted(sweep, base):
@@ -65,7 +69,7 @@ def resolve(sweep: SweepFile, flags: list[str], ranks: int, out: Path) -> list[S
             _add(distinct, _check(name, settings, ranks, file))
     seeds: list[int | None] = [*sweep.seeds] or [None]
     check_size(len(distinct) * len(seeds))
-    return _placed([_seeded(run, seed) for seed in seeds for run in distinct], out)
+    return _placed([_seeded(run, seed) for seed in seeds for run in distinct], begun, out)
 
 
 def _overrides(sweep: SweepFile, flags: list[str], file: Path) -> Settings:
@@ -155,11 +159,27 @@ def _seeded(run: SweepRun, seed: int | None) -> SweepRun:
     return SweepRun(f"{name}-seed={weights}", run.settings | {SEEDS[0]: weights, SEEDS[1]: data}, config)
 
 
-def _placed(runs: list[SweepRun], out: Path) -> list[SweepRun]:
+def _begun(out: Path) -> dict[str, dict[str, Any]]:
+    """The config.json of each run that a sweep has started in this folder, by the run's name."""
+    described = (file.parent / DESCRIPTION for file in sorted(out.glob(f"*/{RUN_FILE}")))
+    return {file.parent.name: Description.read(file).values for file in described if file.exists()}
+
+
+def _pins_of(configs: Iterable[dict[str, Any]]) -> Pins:
+    """A folder's runs are compared, so all read the data as its first ones did, however it has grown since."""
+    merged = Pins()
+    for config in configs:
+        pins = Pins(**config["fingerprints"].get("pins", {"version_1": True}))
+        merged.revisions |= pins.revisions
+        merged.shard_counts |= pins.shard_counts
+        merged.version_1 |= pins.version_1
+    return merged
+
+
+def _placed(runs: list[SweepRun], configs: dict[str, dict[str, Any]], out: Path) -> list[SweepRun]:
     """A run is known by its recipe, not its name. So sweeps can share a folder, and their baselines."""
     folders = [file.parent for file in sorted(out.glob(f"*/{RUN_FILE}"))]
-    described = (path / DESCRIPTION for path in folders if (path / DESCRIPTION).exists())
-    begun = {file.parent.name: recipe_of(Description.read(file).values) for file in described}
+    begun = {name: recipe_of(config) for name, config in configs.items()}
     placed = []
     for run in runs:
         name = next((name for name, recipe in begun.items() if not differences(run.recipe, recipe)), None)

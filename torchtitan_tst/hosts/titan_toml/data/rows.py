@@ -122,12 +122,19 @@ def train_rows(
 
 
 def survey_of(
-    config: Config, tokenizer: BaseTokenizer | None, vocab_size: int, saved: SavedState | None
+    config: Config,
+    tokenizer: BaseTokenizer | None,
+    vocab_size: int,
+    saved: SavedState | None,
+    pinned: Pins | None = None,
 ) -> Survey:
-    """Find and check the config's `[data]`. A run that goes on from `saved` keeps the inputs that it began with."""
+    """Find and check the config's `[data]`. A run that goes on from `saved` keeps the inputs that it began with.
+
+    Any other gets those that are `pinned` for it, or else the present ones.
+    """
     data, training, validation = config.data, config.training, config.validation
     lookup = _lookup(saved) if saved else None
-    begun = LoaderState.restore(lookup, 0).pins if lookup and lookup(KEY) is not None else None
+    begun = LoaderState.restore(lookup, 0).pins if lookup and lookup(KEY) is not None else pinned
     if not data.train and (data.weights or data.superposition_weights):
         raise UsageError("data.weights needs data.train, the sources to mix.")
     if data.train or (data.validation and validation.enable):
@@ -176,11 +183,12 @@ def open_rows(
 
     `once` calls a function on one rank, and gives each rank its result.
     """
-    config, vocab_size = run.config, run.model_args.vocab_size
+    config, vocab_size, step = run.config, run.model_args.vocab_size, run.start.step
+    pinned = None if step else run.folder.data_pins()
 
     def start(saved: SavedState | None) -> Rows:
         run.survey = once(
-            partial(survey_of, config, run.tokenizer, vocab_size, saved if run.start.step else None)
+            partial(survey_of, config, run.tokenizer, vocab_size, saved if step else None, pinned)
         )
         return train_rows(
             config,
@@ -190,7 +198,7 @@ def open_rows(
             vocab_size=vocab_size,
             dp_rank=dp_rank,
             dp_world_size=dp_world_size,
-            step=run.start.step,
+            step=step,
             saved=saved,
             stock_builder=run.spec.build_dataloader_fn,
         )
@@ -237,7 +245,7 @@ def check_data(run: Run) -> list[str]:
 
 
 def _encoder(tokenizer: BaseTokenizer | None, vocab_size: int, survey: Survey, *, has_text: bool) -> Encoder:
-    """TorchTitan's for its own data sets. Text that `[data]` names gets the tokens that `tst tokenize` would give it."""
+    """TorchTitan's for its own data sets. Text in `[data]` gets the tokens that `tst tokenize` would give it."""
     encoder = as_encoder(tokenizer, vocab_size)
     if not has_text or survey.pins.version_1 or not isinstance(encoder, BatchEncoder):
         return encoder  # a train spec's own tokenizer class decides for itself
