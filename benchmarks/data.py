@@ -68,7 +68,7 @@ def ours(config: Any, tokenizer: Any, count: int, switch_step: int = 10**9) -> C
     from torchtitan.hf_datasets.text_datasets import build_text_dataloader
 
     from torchtitan_tst.data.loading.plan import ReadPlan
-    from torchtitan_tst.hosts.titan_toml.data.rows import survey_of, train_rows
+    from torchtitan_tst.hosts.titan_toml.data.sequences import survey_of, train_sequences
 
     plan = ReadPlan(LENGTH, BATCH, count, switch_step, BAG)
     fresh = {
@@ -81,8 +81,10 @@ def ours(config: Any, tokenizer: Any, count: int, switch_step: int = 10**9) -> C
 
     def read() -> float:
         survey = survey_of(config, tokenizer, 2**20, None)
-        with closing(train_rows(config, tokenizer, plan, survey, vocab_size=2**20, **fresh)) as rows:
-            return drain(rows, count)
+        with closing(
+            train_sequences(config, tokenizer, plan, survey, vocab_size=2**20, **fresh)
+        ) as sequences:
+            return drain(sequences, count)
 
     return read
 
@@ -107,7 +109,7 @@ def loaders(mode: str, text: Path, folder: Path, work: Path, repeats: int) -> No
         mixed = job(train=shards, weights=list(range(1, len(shards) + 1)))
         rivals["shards, s=6"] = ours(job(train=shards), tokenizer, 8000)
         rivals[f"shards, s=6, a mix of {len(shards)} sources"] = ours(mixed, tokenizer, 8000)
-        rivals["shards, next-token rows"] = ours(job(train=shards), tokenizer, 8000, switch_step=1)
+        rivals["shards, next-token sequences"] = ours(job(train=shards), tokenizer, 8000, switch_step=1)
     race(rivals, repeats)
 
 
@@ -154,7 +156,7 @@ def scale(work: Path) -> None:
     from tokenizers import Tokenizer, models
 
     from torchtitan_tst.data.config import Data
-    from torchtitan_tst.data.loading.loader import RowLoader
+    from torchtitan_tst.data.loading.loader import SequenceLoader
     from torchtitan_tst.data.loading.plan import ReadPlan
     from torchtitan_tst.data.loading.sources import open_sources
     from torchtitan_tst.data.loading.state import LoaderState
@@ -177,13 +179,13 @@ def scale(work: Path) -> None:
         survey, saved = pickle.loads(message), LoaderState(superposition_rows=step * BATCH, span=BAG)
         sources = open_sources(survey, data, 1, 0, 1)
         with closing(
-            RowLoader(sources, survey, data, encoder, plan, batch_size=BATCH, step=step, saved=saved)
-        ) as rows:
-            drain(rows, 1)
+            SequenceLoader(sources, survey, data, encoder, plan, batch_size=BATCH, step=step, saved=saved)
+        ) as sequences:
+            drain(sequences, 1)
             times = (
                 f"checked in {checked - start:.2f} s, first batch {time.perf_counter() - checked:.2f} s later"
             )
-            drain(rows, 1000)
+            drain(sequences, 1000)
             held = f"{resident() - baseline:+.0f} MiB, {len(os.listdir('/proc/self/fd'))} open files"
         print(f"{folder.name}, {name}: {times}; after 1,000 more, {held}")
 

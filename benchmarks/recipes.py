@@ -12,7 +12,7 @@ from torchtitan.protocols.train_spec import register_train_spec
 
 from benchmarks.head import bag_loop
 from torchtitan_tst import fold
-from torchtitan_tst.hosts.titan_toml.data.rows import open_rows
+from torchtitan_tst.hosts.titan_toml.data.sequences import open_sequences
 from torchtitan_tst.hosts.titan_toml.run import Run
 
 
@@ -35,7 +35,7 @@ class Loader:
 
     def __init__(self, run: Run) -> None:
         self.bag_size = run.schedule.bag_size
-        self.rows = open_rows(run, operator.call, dp_rank=0, dp_world_size=1)
+        self.rows = open_sequences(run, operator.call, dp_rank=0, dp_world_size=1)
 
     def __iter__(self) -> Iterator[tuple[dict[str, Tensor], Tensor]]:
         for rows in self.rows:

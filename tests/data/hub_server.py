@@ -113,7 +113,7 @@ def survey(data, tokenizer, begun=None):
 
 def read(found, data, tokenizer, steps, saved=None, rank=0, ranks=1):
     """A rank's next microbatches, and its state after them."""
-    from torchtitan_tst.data.loading.loader import RowLoader
+    from torchtitan_tst.data.loading.loader import SequenceLoader
     from torchtitan_tst.data.loading.plan import ReadPlan
     from torchtitan_tst.data.loading.sources import open_sources
     from torchtitan_tst.data.loading.state import LoaderState
@@ -121,7 +121,7 @@ def read(found, data, tokenizer, steps, saved=None, rank=0, ranks=1):
 
     sources, plan = open_sources(found, data, 1000, rank, ranks), ReadPlan(15, ranks, 9)
     where = {"batch_size": 1, "rank": rank, "ranks": ranks, "saved": saved}
-    with closing(RowLoader(sources, found, data, load_encoder(tokenizer), plan, **where)) as rows:
-        return [batch.tolist() for batch in islice(rows, steps)], LoaderState.restore(
-            rows.state_dict().get, rank
+    with closing(SequenceLoader(sources, found, data, load_encoder(tokenizer), plan, **where)) as sequences:
+        return [batch.tolist() for batch in islice(sequences, steps)], LoaderState.restore(
+            sequences.state_dict().get, rank
         )

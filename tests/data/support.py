@@ -14,7 +14,7 @@ from torchtitan.config import JobConfig
 from torchtitan.hf_datasets.text_datasets import build_text_dataloader
 
 from torchtitan_tst.data.config import Data
-from torchtitan_tst.hosts.titan_toml.data.rows import survey_of, train_rows
+from torchtitan_tst.hosts.titan_toml.data.sequences import survey_of, train_sequences
 from torchtitan_tst.runs.checkpoint import SavedState
 
 VOCAB = 1024
@@ -56,10 +56,10 @@ def job(batch_size=2, seq_len=15, dataset_path=None, **data) -> JobConfig:
     return config
 
 
-def open_rows(
+def open_sequences(
     config, tokenizer, plan, rank=0, ranks=1, step=0, saved=None, builder=build_text_dataloader, vocab=VOCAB
 ):
-    return train_rows(
+    return train_sequences(
         config,
         tokenizer,
         plan,
@@ -75,12 +75,12 @@ def open_rows(
 
 def run(config, tokenizer, plan, until, ranks=1, step=0, **options) -> tuple[list[torch.Tensor], dict]:
     """Each step's global batch, in the order of the ranks within each microbatch, and the merged state."""
-    microbatches = plan.rows_per_step // (config.training.local_batch_size * ranks)
+    microbatches = plan.sequences_per_step // (config.training.local_batch_size * ranks)
     by_rank, state = [], {}
     for rank in range(ranks):
-        with closing(open_rows(config, tokenizer, plan, rank, ranks, step, **options)) as rows:
-            by_rank.append(list(islice(rows, (until - step) * microbatches)))
-            for key, value in rows.state_dict().items():
+        with closing(open_sequences(config, tokenizer, plan, rank, ranks, step, **options)) as sequences:
+            by_rank.append(list(islice(sequences, (until - step) * microbatches)))
+            for key, value in sequences.state_dict().items():
                 assert state.setdefault(key, value) == value, "DCP keeps only one rank's value of a key"
     merged = [torch.cat(shares) for shares in zip(*by_rank, strict=True)]
     return [torch.cat(merged[i : i + microbatches]) for i in range(0, len(merged), microbatches)], state

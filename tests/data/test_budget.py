@@ -8,7 +8,16 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from tests.data.support import checkpoint, documents_in, folder_tokens, job, open_rows, run, same, write_jsonl
+from tests.data.support import (
+    checkpoint,
+    documents_in,
+    folder_tokens,
+    job,
+    open_sequences,
+    run,
+    same,
+    write_jsonl,
+)
 from torchtitan_tst.cli.tokenize import main
 from torchtitan_tst.data import budget, parts
 from torchtitan_tst.data.loading.plan import ReadPlan
@@ -96,7 +105,7 @@ def test_a_run_keeps_its_data_while_the_folder_is_extended_and_after(
     whole = tokenize([text_folder], bpe_folder, out)[0].tokens
     rest, _ = run(config, stock_tokenizer, PLAN, 8, step=5, saved=checkpoint(tmp_path / "5", state))
     assert same(batches + rest, unbroken[3:])
-    assert f"of its {whole:,}" in open_rows(config, stock_tokenizer, PLAN).describe()[1]
+    assert f"of its {whole:,}" in open_sequences(config, stock_tokenizer, PLAN).describe()[1]
 
 
 def test_the_command_says_whether_there_is_more(text_folder, bpe_folder, tmp_path, capsys):

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.data.support import VOCAB, job, make_documents, open_rows
+from tests.data.support import VOCAB, job, make_documents, open_sequences
 from torchtitan_tst.data.loading.plan import ReadPlan
 from torchtitan_tst.data.pins import Pins
 from torchtitan_tst.data.shards.formats import open_shard
@@ -156,8 +156,8 @@ def test_too_narrow_a_dtype_gets_the_advice_that_reads_it(tmp_path, stock_tokeni
     tokens = np.arange(count) * 7 % 1000
     tokens.astype(written).tofile(tmp_path / "wide.bin")
     with pytest.raises(UsageError, match=f'dtype = "{written}"'):
-        open_rows(job(train=[tmp_path], dtype=read_as, check_tokenizer=False), stock_tokenizer, PLAN)
-    first = next(iter(open_rows(job(train=[tmp_path], dtype=written), stock_tokenizer, PLAN)))
+        open_sequences(job(train=[tmp_path], dtype=read_as, check_tokenizer=False), stock_tokenizer, PLAN)
+    first = next(iter(open_sequences(job(train=[tmp_path], dtype=written), stock_tokenizer, PLAN)))
     assert (first.diff() % 1000 == 7).all()
 
 
@@ -165,7 +165,7 @@ def test_a_tiny_vocabulary_is_not_taken_for_wide_tokens(tmp_path, stock_tokenize
     np.random.default_rng(0).integers(6, size=4000, dtype="uint16").tofile(tmp_path / "dna.bin")
     assert (
         "of its 4,000"
-        in open_rows(job(train=[tmp_path], dtype="uint16"), stock_tokenizer, PLAN).describe()[1]
+        in open_sequences(job(train=[tmp_path], dtype="uint16"), stock_tokenizer, PLAN).describe()[1]
     )
 
 
@@ -173,13 +173,13 @@ def test_one_wide_file_among_many_is_noticed(tmp_path, stock_tokenizer):
     for number in range(40):
         np.arange(number, 900, dtype="int64" if number == 33 else "uint16").tofile(tmp_path / f"{number}.bin")
     with pytest.raises(UsageError, match=r"33\.bin come with zeros"):
-        open_rows(job(train=[tmp_path], dtype="uint16"), stock_tokenizer, PLAN)
+        open_sequences(job(train=[tmp_path], dtype="uint16"), stock_tokenizer, PLAN)
 
 
 def test_an_id_in_the_models_padding_is_another_tokenizers(tmp_path, stock_tokenizer):
     np.save(tmp_path / "tokens.npy", np.arange(1010))
     with pytest.raises(UsageError, match="outside the vocabulary of 1,000"):
-        open_rows(job(train=[tmp_path]), stock_tokenizer, PLAN)
+        open_sequences(job(train=[tmp_path]), stock_tokenizer, PLAN)
 
 
 def test_foreign_shards_from_another_tokenizer_of_the_same_size_are_refused(
@@ -188,6 +188,8 @@ def test_foreign_shards_from_another_tokenizer_of_the_same_size_are_refused(
     texts = make_documents(100, random.Random(1))
     np.save(tmp_path / "tokens.npy", np.concatenate(load_encoder(other_bpe_folder).encode(texts)))
     with pytest.raises(UsageError, match="another tokenizer"):
-        open_rows(job(train=[tmp_path]), stock_tokenizer, PLAN)
-    assert open_rows(job(train=[tmp_path]), type(stock_tokenizer)(str(other_bpe_folder)), PLAN).describe()
-    assert open_rows(job(train=[tmp_path], check_tokenizer=False), stock_tokenizer, PLAN).describe()
+        open_sequences(job(train=[tmp_path]), stock_tokenizer, PLAN)
+    assert open_sequences(
+        job(train=[tmp_path]), type(stock_tokenizer)(str(other_bpe_folder)), PLAN
+    ).describe()
+    assert open_sequences(job(train=[tmp_path], check_tokenizer=False), stock_tokenizer, PLAN).describe()

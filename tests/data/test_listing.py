@@ -10,7 +10,7 @@ from hashlib import sha256
 import numpy as np
 import pytest
 
-from tests.data.support import checkpoint, job, open_rows, run, same, warnings_of, write_jsonl
+from tests.data.support import checkpoint, job, open_sequences, run, same, warnings_of, write_jsonl
 from torchtitan_tst.data.loading.plan import ReadPlan
 from torchtitan_tst.data.pins import Pins
 from torchtitan_tst.data.text.files import find_data
@@ -76,7 +76,7 @@ def test_our_own_held_out_folder_is_not_trained_on(text_folder, bpe_folder, stoc
     options = {"validation_fraction": 0.2, "validation_out": tmp_path / name}
     train, _ = tokenize([text_folder], bpe_folder, tmp_path / "corpus", **options)
     config = job(train=[tmp_path], validation=[tmp_path / name])
-    assert f"of its {train.tokens:,}" in open_rows(config, stock_tokenizer, PLAN).describe()[1]
+    assert f"of its {train.tokens:,}" in open_sequences(config, stock_tokenizer, PLAN).describe()[1]
     assert "OVERLAP" not in warnings_of(config, stock_tokenizer)
 
 
@@ -103,7 +103,7 @@ def test_a_file_beside_its_own_copy_is_refused(tmp_path, bpe_folder, stock_token
     path = write_jsonl(tmp_path / "a.jsonl", ["tea"])
     (tmp_path / twin).write_bytes(gzip.compress(path.read_bytes()))
     with pytest.raises(UsageError, match="read twice"):
-        open_rows(job(train=[tmp_path]), stock_tokenizer, PLAN)
+        open_sequences(job(train=[tmp_path]), stock_tokenizer, PLAN)
     with pytest.raises(UsageError, match="read twice") as error:
         tokenize([tmp_path], bpe_folder, tmp_path / "out")
     if twin.endswith("gz"):
@@ -132,10 +132,10 @@ def test_shards_added_to_a_tokenized_folder(text_folder, bpe_folder, stock_token
     (out / name).parent.mkdir(exist_ok=True)
     np.save(out / name, np.arange(100))
     with pytest.raises(UsageError, match=f"{name} was added.*a folder of their own"):
-        open_rows(config, stock_tokenizer, PLAN)
+        open_sequences(config, stock_tokenizer, PLAN)
     assert same(run(config, stock_tokenizer, PLAN, 4, step=2, saved=saved)[0], unbroken[2:])
     both = job(train=[out, (out / name).rename(tmp_path / "more.npy")])
-    assert f"of its {tokens + 100:,}" in open_rows(both, stock_tokenizer, PLAN).describe()[1]
+    assert f"of its {tokens + 100:,}" in open_sequences(both, stock_tokenizer, PLAN).describe()[1]
 
 
 def test_validation_that_overlaps_training_is_announced(text_folder, bpe_folder, stock_tokenizer, tmp_path):
@@ -171,9 +171,9 @@ def test_a_run_that_will_repeat_a_source_is_told(tmp_path, stock_tokenizer):
     for name, size in ("a", 64), ("b", 63):
         np.save(tmp_path / f"{name}.npy", np.arange(size))
     config = job(train=[tmp_path / "a.npy", tmp_path / "b.npy"], weights=[1, 1])
-    (warning,) = open_rows(config, stock_tokenizer, PLAN).warnings()
+    (warning,) = open_sequences(config, stock_tokenizer, PLAN).warnings()
     assert "REPEATS" in warning and "b.npy, 1.016 epochs" in warning
-    assert open_rows(config, stock_tokenizer, replace(PLAN, steps=3)).warnings() == []
+    assert open_sequences(config, stock_tokenizer, replace(PLAN, steps=3)).warnings() == []
 
 
 def test_a_run_that_version_1_began_keeps_its_files_and_tokens(tmp_path, stock_tokenizer):

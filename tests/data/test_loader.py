@@ -1,4 +1,4 @@
-"""Training rows over shards. Every token here is distinct, so a row shows where it was read."""
+"""Training sequences over shards. Every token here is distinct, so a sequence shows where it was read."""
 
 import json
 import random
@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 import torch
 
-from tests.data.support import checkpoint, job, open_rows, run, same
+from tests.data.support import checkpoint, job, open_sequences, run, same
 from torchtitan_tst.data.loading.plan import ReadPlan
 from torchtitan_tst.errors import UsageError
 
-PLAN = ReadPlan(seq_len=3, rows_per_step=4, steps=20, switch_step=5, span=3)
+PLAN = ReadPlan(seq_len=3, sequences_per_step=4, steps=20, switch_step=5, span=3)
 
 
 def write_range(folder, start, stop, cuts=()):
@@ -76,7 +76,7 @@ def test_each_token_is_read_once_an_epoch_through_any_resume(tmp_path, stock_tok
 
 
 def test_a_batch_comes_from_all_over_in_both_phases(shards, stock_tokenizer):
-    plan = ReadPlan(seq_len=1, rows_per_step=16, steps=3, switch_step=1, span=8)
+    plan = ReadPlan(seq_len=1, sequences_per_step=16, steps=3, switch_step=1, span=8)
     for batch in run(job(16, train=[shards]), stock_tokenizer, plan, 3)[0]:
         assert len(set((batch[:, 0] // 250).tolist())) == 4
         assert len(set((batch[:, 0] // 16).tolist())) >= 11
@@ -103,10 +103,10 @@ def test_a_mix_is_exact_in_each_phase_and_repeats_nothing(two, stock_tokenizer):
     config = job(train=two, weights=[0.25, 0.75], superposition_weights=[4, 1])
     batches, _ = run(config, stock_tokenizer, PLAN, 20, ranks=2)
     before, after = torch.cat(batches[:5]), torch.cat(batches[5:])
-    assert [(rows[:, 0] < 500).sum().item() for rows in (before, after)] == [16, 15]
+    assert [(sequences[:, 0] < 500).sum().item() for sequences in (before, after)] == [16, 15]
     assert len(torch.cat([before.flatten(), after.flatten()]).unique()) == 480
     assert same(batches, run(config, stock_tokenizer, PLAN, 20)[0])
-    assert open_rows(config, stock_tokenizer, PLAN).describe() == [
+    assert open_sequences(config, stock_tokenizer, PLAN).describe() == [
         "The run reads 480 tokens by step 20: 240 in superposition and 240 after it",
         f"  {two[0]}: 252 tokens, 0.504 epochs of its 500",
         f"  {two[1]}: 228 tokens, 0.4588 epochs of its 497",
@@ -127,7 +127,9 @@ def test_skipped_batches_are_dropped_once_however_often_the_run_restarts(shards,
         step, saved, read = until, checkpoint(tmp_path / str(until), state), read + batches
     assert same(read, plain[2:3] + plain[6:])
     with pytest.raises(UsageError, match=r"names 8-8.*checkpoint\.load_step"):
-        open_rows(job(train=[shards], skip_steps=["4-6", "8"]), stock_tokenizer, plan, step=9, saved=saved)
+        open_sequences(
+            job(train=[shards], skip_steps=["4-6", "8"]), stock_tokenizer, plan, step=9, saved=saved
+        )
 
 
 def test_a_new_stage_reads_from_the_start_and_resumes(shards, stock_tokenizer, tmp_path):
@@ -155,7 +157,7 @@ def test_a_changed_setting_is_refused_by_name(two, stock_tokenizer, tmp_path, st
     )
     changed = job(train=two, **{"weights": [2, 2], **data})
     with pytest.raises(UsageError, match=f"{named}.*exclude_from_loading"):
-        open_rows(changed, stock_tokenizer, replace(PLAN, **plan), step=step, saved=saved)
+        open_sequences(changed, stock_tokenizer, replace(PLAN, **plan), step=step, saved=saved)
 
 
 def test_moved_data_resumes_but_changed_data_or_tokenizer_does_not(
@@ -166,16 +168,16 @@ def test_moved_data_resumes_but_changed_data_or_tokenizer_does_not(
     moved = job(train=[shutil.move(shards, tmp_path / "moved")])
     assert same(run(moved, stock_tokenizer, PLAN, 8, step=6, saved=saved)[0], expected[6:])
     with pytest.raises(UsageError, match="The tokenizer"):
-        open_rows(moved, type(stock_tokenizer)(str(other_bpe_folder)), PLAN, step=6, saved=saved)
+        open_sequences(moved, type(stock_tokenizer)(str(other_bpe_folder)), PLAN, step=6, saved=saved)
     np.save(tmp_path / "moved" / "shard-1.npy", np.array([7], np.uint16))
     with pytest.raises(UsageError, match=r"content of data\.train"):
-        open_rows(moved, stock_tokenizer, PLAN, step=6, saved=saved)
+        open_sequences(moved, stock_tokenizer, PLAN, step=6, saved=saved)
 
 
 def test_a_larger_batch_continues_the_same_rows(shards, stock_tokenizer, tmp_path):
     config = job(train=[shards])
     saved = checkpoint(tmp_path / "saved", run(config, stock_tokenizer, PLAN, 6)[1])
-    (larger,), _ = run(config, stock_tokenizer, replace(PLAN, rows_per_step=8), 7, step=6, saved=saved)
+    (larger,), _ = run(config, stock_tokenizer, replace(PLAN, sequences_per_step=8), 7, step=6, saved=saved)
     assert torch.equal(larger, torch.cat(run(config, stock_tokenizer, PLAN, 8)[0][6:]))
 
 
@@ -202,7 +204,7 @@ def test_a_version_1_state_opens_and_a_later_one_is_refused(shards, stock_tokeni
     )
     saved = checkpoint(tmp_path / "2", {"order": json.dumps(state | {"version": 3})})
     with pytest.raises(UsageError, match="Upgrade"):
-        open_rows(config, stock_tokenizer, PLAN, step=6, saved=saved)
+        open_sequences(config, stock_tokenizer, PLAN, step=6, saved=saved)
 
 
 @pytest.mark.parametrize(
@@ -219,19 +221,19 @@ def test_a_version_1_state_opens_and_a_later_one_is_refused(shards, stock_tokeni
 )
 def test_bad_settings_are_refused(two, stock_tokenizer, data, message):
     with pytest.raises(UsageError, match=message):
-        open_rows(job(**{"train": two, **data}), stock_tokenizer, PLAN)
+        open_sequences(job(**{"train": two, **data}), stock_tokenizer, PLAN)
 
 
 def test_overlapping_sources_are_refused(two, stock_tokenizer, tmp_path):
     with pytest.raises(UsageError, match="twice"):
-        open_rows(job(train=[tmp_path, two[0]]), stock_tokenizer, PLAN)
+        open_sequences(job(train=[tmp_path, two[0]]), stock_tokenizer, PLAN)
     with pytest.raises(UsageError, match=r"data\.validation holds out"):
-        open_rows(job(train=[tmp_path], validation=[two[0]]), stock_tokenizer, PLAN)
+        open_sequences(job(train=[tmp_path], validation=[two[0]]), stock_tokenizer, PLAN)
 
 
 def test_a_tokenizer_larger_than_the_model_is_refused(shards, stock_tokenizer):
     with pytest.raises(UsageError, match=r"1,000 tokens.*only 999"):
-        open_rows(job(train=[shards]), stock_tokenizer, PLAN, vocab=999)
+        open_sequences(job(train=[shards]), stock_tokenizer, PLAN, vocab=999)
 
 
 @pytest.mark.parametrize("bad", [5000, -1])
@@ -239,21 +241,21 @@ def test_an_id_outside_the_vocabulary_stops_the_run_when_it_is_met(tmp_path, sto
     tokens = np.zeros(8000, np.int32)
     tokens[2000] = bad
     np.save(tmp_path / "late.npy", tokens)
-    rows = open_rows(job(train=[tmp_path]), stock_tokenizer, ReadPlan(99, 2, 1))
+    sequences = open_sequences(job(train=[tmp_path]), stock_tokenizer, ReadPlan(99, 2, 1))
     with pytest.raises(UsageError, match=rf"^\S+late\.npy has the token id {bad:,} at position 2,000"):
-        list(rows)
-    rows.close()
+        list(sequences)
+    sequences.close()
 
 
 def test_the_state_leaves_out_what_was_read_ahead_and_close_ends_the_thread(shards, stock_tokenizer):
     others = set(threading.enumerate())
-    rows = open_rows(job(4, train=[shards]), stock_tokenizer, PLAN)
-    next(iter(rows))
+    sequences = open_sequences(job(4, train=[shards]), stock_tokenizer, PLAN)
+    next(iter(sequences))
     time.sleep(0.05)
-    assert json.loads(rows.state_dict()["order"])["superposition_rows"] == 4
-    rows.close()
+    assert json.loads(sequences.state_dict()["order"])["superposition_rows"] == 4
+    sequences.close()
     assert set(threading.enumerate()) <= others
-    assert json.loads(rows.state_dict()["order"])["superposition_rows"] == 4
+    assert json.loads(sequences.state_dict()["order"])["superposition_rows"] == 4
 
 
 def test_two_trillion_tokens_resume_at_once_under_1024_open_files(tmp_path, stock_tokenizer):
@@ -265,7 +267,7 @@ def test_two_trillion_tokens_resume_at_once_under_1024_open_files(tmp_path, stoc
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
     try:
-        config, plan = job(4000, train=[tmp_path], dtype="uint16"), replace(PLAN, rows_per_step=4000)
+        config, plan = job(4000, train=[tmp_path], dtype="uint16"), replace(PLAN, sequences_per_step=4000)
         (batch,), after = run(config, stock_tokenizer, plan, 6, step=5, saved=saved)
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchtitan_tst.data.loading.mix import Mix
-from torchtitan_tst.data.loading.order import RowOrder, permute
+from torchtitan_tst.data.loading.order import SequenceOrder, permute
 from torchtitan_tst.data.loading.skips import Skips
 from torchtitan_tst.errors import UsageError
 
@@ -32,24 +32,28 @@ def test_neighbours_land_far_apart_in_a_huge_range():
 
 
 def test_the_order_that_checkpoints_rely_on_has_not_changed():
-    order = RowOrder(tokens=10**6, width=129, span=6, key=(0, 0))
-    assert [order.superposition_start(row) for row in (0, 1, 2000)] == [548766, 896292, 956672]
-    assert [order.next_token_start(row, 100) for row in (0, 1, 20000)] == [806895, 757101, 96250]
+    order = SequenceOrder(tokens=10**6, width=129, span=6, key=(0, 0))
+    assert [order.superposition_start(sequence) for sequence in (0, 1, 2000)] == [548766, 896292, 956672]
+    assert [order.next_token_start(sequence, 100) for sequence in (0, 1, 20000)] == [806895, 757101, 96250]
 
 
 @given(st.integers(1, 600), st.integers(2, 9), st.integers(1, 16), st.integers(0, 40), st.integers(0, 9))
 def test_no_token_is_read_again_before_all_have_been(tokens, width, span, before, seed):
-    order = RowOrder(tokens, width, span, (seed,))
-    rows = [(order.superposition_start(row), width * span) for row in range(before)]
-    rows += [(order.next_token_start(row, before), width) for row in range(2 * tokens // width + 2)]
-    read = np.concatenate([(start + np.arange(length)) % tokens for start, length in rows])
+    order = SequenceOrder(tokens, width, span, (seed,))
+    sequences = [(order.superposition_start(sequence), width * span) for sequence in range(before)]
+    sequences += [
+        (order.next_token_start(sequence, before), width) for sequence in range(2 * tokens // width + 2)
+    ]
+    read = np.concatenate([(start + np.arange(length)) % tokens for start, length in sequences])
     epochs = read[: len(read) // tokens * tokens].reshape(-1, tokens)
     assert (np.sort(epochs) == np.arange(tokens)).all()
 
 
 def test_each_epoch_has_its_own_order():
-    order = RowOrder(tokens=1000, width=10, span=1, key=(0,))
-    first, second = ([order.next_token_start(row, 0) for row in range(at, at + 100)] for at in (0, 100))
+    order = SequenceOrder(tokens=1000, width=10, span=1, key=(0,))
+    first, second = (
+        [order.next_token_start(sequence, 0) for sequence in range(at, at + 100)] for at in (0, 100)
+    )
     assert sorted(first) == sorted(second)
     assert np.mean(np.array(first) == second) < 0.1
 
@@ -57,15 +61,15 @@ def test_each_epoch_has_its_own_order():
 @given(st.lists(st.sampled_from([0, 0.001, 0.1, 0.25, 1 / 3, 1, 7]), min_size=1, max_size=8).filter(any))
 def test_a_mix_numbers_each_sources_rows_and_keeps_to_its_share(weights):
     mix, counts = Mix(weights), [0] * len(weights)
-    for row in range(60):
-        source, index = mix.locate(row)
+    for sequence in range(60):
+        source, index = mix.locate(sequence)
         assert weights[source] > 0
         assert index == counts[source]
         counts[source] += 1
-        assert counts == [mix.count(number, row + 1) for number in range(len(weights))]
-    for rows in (1, 59, 10**12 + 7):
+        assert counts == [mix.count(number, sequence + 1) for number in range(len(weights))]
+    for sequences in (1, 59, 10**12 + 7):
         for number, weight in enumerate(weights):
-            assert abs(mix.count(number, rows) - rows * weight / sum(weights)) <= 1.501
+            assert abs(mix.count(number, sequences) - sequences * weight / sum(weights)) <= 1.501
 
 
 @given(st.lists(st.tuples(st.integers(1, 30), st.integers(0, 5)), max_size=4))

@@ -13,7 +13,7 @@ from tests.data.support import (
     checkpoint,
     folder_tokens,
     job,
-    open_rows,
+    open_sequences,
     run,
     stock_tokens,
     write_jsonl,
@@ -21,7 +21,7 @@ from tests.data.support import (
 from torchtitan_tst.data.loading.plan import ReadPlan
 from torchtitan_tst.data.tokenize import tokenize
 from torchtitan_tst.errors import UsageError
-from torchtitan_tst.hosts.titan_toml.data.rows import survey_of, validation_rows
+from torchtitan_tst.hosts.titan_toml.data.sequences import survey_of, validation_sequences
 
 TEXT = "Was <s>12</s>, now 9."
 PLAN = ReadPlan(15, 2, 4)
@@ -44,7 +44,9 @@ def test_tokenizing_training_and_validation_agree(tmp_path, bpe_folder, stock_to
     config = job(train=[path], validation=[path], parse_special_tokens=parse)
     assert torch.cat(run(config, stock_tokenizer, PLAN, 2)[0]).flatten().tolist() == tokens[:64]
     survey = survey_of(config, stock_tokenizer, VOCAB, None)
-    held_out = validation_rows(config, stock_tokenizer, survey, vocab_size=VOCAB, dp_rank=0, dp_world_size=1)
+    held_out = validation_sequences(
+        config, stock_tokenizer, survey, vocab_size=VOCAB, dp_rank=0, dp_world_size=1
+    )
     assert next(iter(held_out)).flatten().tolist() == tokens[:32]
 
 
@@ -58,7 +60,7 @@ def test_training_dataset_stays_as_stock(tmp_path, stock_tokenizer, monkeypatch)
 def test_a_run_cannot_change_its_way(text_folder, stock_tokenizer, tmp_path):
     saved = checkpoint(tmp_path, run(job(train=[text_folder]), stock_tokenizer, PLAN, 1)[1])
     with pytest.raises(UsageError, match=r"data\.parse_special_tokens has changed"):
-        open_rows(
+        open_sequences(
             job(train=[text_folder], parse_special_tokens=True), stock_tokenizer, PLAN, step=1, saved=saved
         )
 
@@ -87,7 +89,9 @@ def test_a_folder_of_vocabulary_and_merges_gives_a_run_the_tokens_of_tst_tokeniz
 def test_a_marker_that_is_also_ordinary_text_leaves_the_tokenizer_the_same(tmp_path, bpe_folder, text_folder):
     save(Tokenizer.from_file(str(bpe_folder / "tokenizer.json")), tmp_path, eos_token="\n")
     tokenize([text_folder], tmp_path, tmp_path / "tokens")
-    assert open_rows(job(train=[tmp_path / "tokens"]), HuggingFaceTokenizer(str(tmp_path)), PLAN).describe()
+    assert open_sequences(
+        job(train=[tmp_path / "tokens"]), HuggingFaceTokenizer(str(tmp_path)), PLAN
+    ).describe()
 
 
 @pytest.mark.parametrize("kind", ["unigram", "whole words"])

@@ -8,7 +8,7 @@ from itertools import count
 import numpy as np
 import pytest
 
-from tests.data.support import folder_tokens, job, open_rows, run, same, stock_tokens
+from tests.data.support import folder_tokens, job, open_sequences, run, same, stock_tokens
 from torchtitan_tst.data import retry
 from torchtitan_tst.data.loading.plan import ReadPlan
 from torchtitan_tst.data.tokenize import tokenize
@@ -55,7 +55,7 @@ def test_a_lasting_error_is_not_retried_and_closing_ends_a_wait(
     tmp_path, stock_tokenizer, fail_reads, monkeypatch
 ):
     np.save(tmp_path / "tokens.npy", np.arange(999))
-    waiting, denied = (open_rows(job(train=[tmp_path]), stock_tokenizer, PLAN) for _ in range(2))
+    waiting, denied = (open_sequences(job(train=[tmp_path]), stock_tokenizer, PLAN) for _ in range(2))
     monkeypatch.setattr(retry, "WAIT_SECONDS", 100)
     start = time.monotonic()
     fail_reads(errno.EIO, every=1)

@@ -11,13 +11,13 @@ from torchtitan.components.tokenizer import BaseTokenizer
 from torchtitan.hf_datasets import DatasetConfig
 from torchtitan.hf_datasets.text_datasets import DATASETS, build_text_dataloader
 
-from tests.data.support import checkpoint, job, open_rows, run, same
+from tests.data.support import checkpoint, job, open_sequences, run, same
 from torchtitan_tst.data.loading.plan import ReadPlan
 from torchtitan_tst.errors import UsageError
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
 
-PLAIN = ReadPlan(seq_len=255, rows_per_step=4, steps=100)
+PLAIN = ReadPlan(seq_len=255, sequences_per_step=4, steps=100)
 TST = replace(PLAIN, switch_step=7, span=3)
 
 
@@ -55,8 +55,8 @@ def test_superposition_consumes_the_same_stream_without_a_gap(config, stock_toke
     place = 0
     for step, batch in enumerate(run(config, stock_tokenizer, plan, 12, ranks=2)[0], 1):
         consumed, ahead = (256 * plan.span, plan.lookahead) if step <= 7 else (256, 0)
-        for row in batch[:2]:
-            assert torch.equal(row, expected[place : place + consumed + ahead])
+        for sequence in batch[:2]:
+            assert torch.equal(sequence, expected[place : place + consumed + ahead])
             place += consumed
 
 
@@ -79,7 +79,7 @@ def test_a_stock_checkpoint_resumes_exactly(config, stock_tokenizer, tmp_path, s
         rest, _ = run(config, stock_tokenizer, PLAIN, step + 8, ranks=2, step=stop, saved=ours)
         assert same(first + rest, unbroken[step:])
     with pytest.raises(UsageError, match=r"data-parallel ranks.*2 then, 1 now"):
-        open_rows(config, stock_tokenizer, PLAIN, step=step, saved=saved)
+        open_sequences(config, stock_tokenizer, PLAIN, step=step, saved=saved)
 
 
 def test_a_tokenizer_of_the_users_own(config):
@@ -103,10 +103,13 @@ def test_stock_workers_are_kept_with_superposition_off(config, stock_tokenizer):
 
 
 def counting_loader(dp_world_size, dp_rank, tokenizer, job_config, masked=False):
-    rows = torch.arange(40 * 5).view(40, 5)
+    sequences = torch.arange(40 * 5).view(40, 5)
     samples = [
-        ({"input": row[:-1]}, row[1:].masked_fill(row[1:] % 2 == 0, -100) if masked else row[1:])
-        for row in rows
+        (
+            {"input": sequence[:-1]},
+            sequence[1:].masked_fill(sequence[1:] % 2 == 0, -100) if masked else sequence[1:],
+        )
+        for sequence in sequences
     ]
     return ParallelAwareDataloader(samples, dp_rank, dp_world_size, batch_size=2)
 
@@ -121,27 +124,27 @@ def test_own_loader_resumes_from_our_checkpoint_and_from_stock(tmp_path):
         saved = checkpoint(tmp_path / name, saved)
         batches, _ = run(job(skip_steps=["5-6"]), None, plan, 6, step=3, saved=saved, builder=counting_loader)
         assert same(batches, expected[[3, 6, 7]])
-    assert len(list(open_rows(job(), None, plan, builder=counting_loader))) == 20
+    assert len(list(open_sequences(job(), None, plan, builder=counting_loader))) == 20
 
 
 def test_own_loader_keeps_masked_labels():
-    rows = open_rows(
+    sequences = open_sequences(
         job(), None, ReadPlan(4, 2, 1), builder=lambda **given: counting_loader(**given, masked=True)
     )
-    inputs, labels = next(iter(rows))
+    inputs, labels = next(iter(sequences))
     assert inputs["input"][0].tolist() == [0, 1, 2, 3]
     assert labels[0].tolist() == [1, -100, 3, -100]
 
 
 def test_own_loader_is_refused_under_superposition():
     with pytest.raises(UsageError, match="build_dataloader_fn"):
-        open_rows(job(), None, TST, builder=counting_loader)
+        open_sequences(job(), None, TST, builder=counting_loader)
 
 
 def test_a_missing_or_unknown_data_set_names_the_setting(stock_tokenizer, tmp_path):
     config = job(dataset_path=tmp_path)
     with pytest.raises(UsageError, match=r"training\.dataset_path"):
-        open_rows(config, stock_tokenizer, PLAIN)
+        open_sequences(config, stock_tokenizer, PLAIN)
     config.training.dataset = "c5"
     with pytest.raises(UsageError, match=r"training\.dataset is 'c5'.*c4_test"):
-        open_rows(config, stock_tokenizer, PLAIN)
+        open_sequences(config, stock_tokenizer, PLAIN)

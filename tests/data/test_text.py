@@ -10,13 +10,13 @@ import pyarrow.parquet
 import pytest
 import torch
 
-from tests.data.support import checkpoint, job, open_rows, run, same, stock_tokens, write_jsonl
+from tests.data.support import checkpoint, job, open_sequences, run, same, stock_tokens, write_jsonl
 from torchtitan_tst.data.loading.plan import ReadPlan
 from torchtitan_tst.errors import UsageError
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
 
-PLAN = ReadPlan(seq_len=127, rows_per_step=6, steps=50, switch_step=4, span=4)
+PLAN = ReadPlan(seq_len=127, sequences_per_step=6, steps=50, switch_step=4, span=4)
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 6])
@@ -61,11 +61,11 @@ def test_other_ranks_or_other_text_are_refused(text_folder, stock_tokenizer, tmp
     config = job(1, train=[shutil.copytree(text_folder, tmp_path / "text")])
     saved = checkpoint(tmp_path / "saved", run(config, stock_tokenizer, PLAN, 1)[1])
     with pytest.raises(UsageError, match=r"data-parallel ranks.*1 then, 2 now"):
-        open_rows(config, stock_tokenizer, PLAN, rank=1, ranks=2, step=1, saved=saved)
+        open_sequences(config, stock_tokenizer, PLAN, rank=1, ranks=2, step=1, saved=saved)
     path = tmp_path / "text" / "train-1.jsonl"
     path.write_bytes(path.read_bytes().replace(b" e", b" x"))  # of the same size
     with pytest.raises(UsageError, match=r"content of data\.train"):
-        open_rows(config, stock_tokenizer, PLAN, step=1, saved=saved)
+        open_sequences(config, stock_tokenizer, PLAN, step=1, saved=saved)
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet", "arrow"])
@@ -79,24 +79,24 @@ def test_epochs_are_estimated_from_a_sample(documents, stock_tokenizer, tmp_path
     else:
         with pa.ipc.new_stream(path, table.schema) as writer:
             writer.write(table)
-    line = open_rows(job(train=[path]), stock_tokenizer, PLAN).describe()[1]
+    line = open_sequences(job(train=[path]), stock_tokenizer, PLAN).describe()[1]
     epochs = (4 * 4 + 46) * 6 * 128 / (20 * len(stock_tokens(stock_tokenizer, documents)))
     assert float(re.search(r"about (\S+) epochs", line)[1]) == pytest.approx(epochs, rel=0.15)
 
 
 def test_a_wrong_field_is_met_at_construction(text_folder, stock_tokenizer):
     with pytest.raises(UsageError, match=r"no field 'body'.*data\.text_field"):
-        open_rows(job(train=[text_folder], text_field="body"), stock_tokenizer, PLAN)
+        open_sequences(job(train=[text_folder], text_field="body"), stock_tokenizer, PLAN)
 
 
 def test_a_late_broken_line_stops_the_run_with_its_place(documents, stock_tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr("torchtitan_tst.data.loading.survey.CHUNK", 2000)
     with write_jsonl(tmp_path / "a.jsonl", documents).open("a") as file:
         file.write("oops")
-    rows = open_rows(job(train=[tmp_path]), stock_tokenizer, PLAN)
+    sequences = open_sequences(job(train=[tmp_path]), stock_tokenizer, PLAN)
     with pytest.raises(UsageError, match=r"^\S+a\.jsonl, line 301"):
-        list(rows)
-    rows.close()
+        list(sequences)
+    sequences.close()
 
 
 def test_a_run_stopped_by_a_broken_line_goes_on_past_it(

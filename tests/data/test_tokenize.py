@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, models
 
-from tests.data.support import folder_tokens, job, open_rows, stock_tokens, write_jsonl
+from tests.data.support import folder_tokens, job, open_sequences, stock_tokens, write_jsonl
 from torchtitan_tst.cli.tokenize import main
 from torchtitan_tst.data import parts
 from torchtitan_tst.data.loading.plan import ReadPlan
@@ -102,7 +102,7 @@ def test_a_slurm_array_gives_the_same_files(
         main([str(text_folder), "--tokenizer", str(bpe_folder), "--out", str(out)])
         for entry in (out, out / "*.bin"):
             with nullcontext() if task == 2 else pytest.raises(UsageError, match="has not finished"):
-                open_rows(job(train=[entry]), stock_tokenizer, PLAN)
+                open_sequences(job(train=[entry]), stock_tokenizer, PLAN)
     assert contents(out) == contents(tmp_path / "alone")
 
 
@@ -197,7 +197,7 @@ def test_training_refuses_a_damaged_folder_or_another_tokenizer(
 ):
     def refused(message, tokenizer=stock_tokenizer):
         with pytest.raises(UsageError, match=message):
-            open_rows(job(train=[out]), tokenizer, PLAN)
+            open_sequences(job(train=[out]), tokenizer, PLAN)
 
     tokenize([text_folder], bpe_folder, out)
     refused("made with another tokenizer", type(stock_tokenizer)(str(other_bpe_folder)))

@@ -13,7 +13,7 @@ from torchtitan.models.llama3 import Transformer
 from tests.runs import STOCK
 from tests.titan.test_config import plan
 from torchtitan_tst.hosts.titan_toml.data.batches import to_batch
-from torchtitan_tst.hosts.titan_toml.data.rows import survey_of, train_rows
+from torchtitan_tst.hosts.titan_toml.data.sequences import survey_of, train_sequences
 from torchtitan_tst.hosts.titan_toml.spec import build_model
 
 
@@ -29,7 +29,7 @@ def papers_recipe(run, weights, sides, s):
     ]
     adamw = torch.optim.AdamW(groups, **settings)
     where = {"vocab_size": 333, "dp_rank": 0, "dp_world_size": 1, "step": 0, "saved": None}
-    rows = train_rows(
+    rows = train_sequences(
         run.config,
         run.tokenizer,
         run.read_plan,

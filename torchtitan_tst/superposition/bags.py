@@ -1,4 +1,4 @@
-"""Fold rows of tokens into bags, and embed a bag as the mean of its tokens."""
+"""Fold sequences of tokens into bags, and embed a bag as the mean of its tokens."""
 
 from typing import Literal
 
@@ -10,7 +10,7 @@ Sides = Literal["both", "input", "output"]
 
 
 def fold(tokens: Tensor, bag_size: int, sides: Sides = "both") -> tuple[Tensor, Tensor]:
-    """Cut rows of tokens into the inputs and targets of `L` positions, as views.
+    """Cut sequences of tokens into the inputs and targets of `L` positions, as views.
 
     | sides  | tokens       | inputs    | targets   |
     | both   | (…, (L+1)·s) | (…, L, s) | (…, L, s) |
@@ -22,12 +22,16 @@ def fold(tokens: Tensor, bag_size: int, sides: Sides = "both") -> tuple[Tensor, 
     length = tokens.shape[-1]
     if sides == "output":
         if length <= bag_size:
-            raise ValueError(f"a row of {length} tokens is too short for one token and a bag of {bag_size}")
+            raise ValueError(
+                f"a sequence of {length} tokens is too short for one token and a bag of {bag_size}"
+            )
         return tokens[..., :-bag_size, None], tokens[..., 1:].unfold(-1, bag_size, 1)
     if sides not in ("both", "input"):
         raise ValueError(f"sides must be 'both', 'input' or 'output', not {sides!r}")
     if length % bag_size or length < 2 * bag_size:
-        raise ValueError(f"a row must hold two or more whole bags of {bag_size}, but has {length} tokens")
+        raise ValueError(
+            f"a sequence must hold two or more whole bags of {bag_size}, but has {length} tokens"
+        )
     bags = tokens.unflatten(-1, (-1, bag_size))
     return bags[..., :-1, :], bags[..., 1:, :] if sides == "both" else bags[..., 1:, :1]
 

@@ -78,7 +78,7 @@ def _time_untuned(trials: Trials, start: Settings) -> Outcome:
 
 def _what_follows_the_microbatch(run: Run) -> Settings:
     """Settings that default to the microbatch or a multiple of it, and must not change with it."""
-    fixed: Settings = {"training.global_batch_size": run.rows_per_step}
+    fixed: Settings = {"training.global_batch_size": run.sequences_per_step}
     validation = run.config.validation
     if validation.enable and validation.steps != -1:
         keys = ("enable", "freq", "local_batch_size", "seq_len")

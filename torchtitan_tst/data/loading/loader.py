@@ -1,4 +1,4 @@
-"""The superposition loader: one rank's rows of raw tokens, read ahead in the background."""
+"""The superposition loader: one rank's sequences of raw tokens, read ahead in the background."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -10,7 +10,7 @@ from torchtitan_tst.data.config import Data
 from torchtitan_tst.data.loading.mix import Mix
 from torchtitan_tst.data.loading.plan import ReadPlan
 from torchtitan_tst.data.loading.read_ahead import ReadAhead
-from torchtitan_tst.data.loading.reader import RowReader
+from torchtitan_tst.data.loading.reader import SequenceReader
 from torchtitan_tst.data.loading.skips import Skips
 from torchtitan_tst.data.loading.sources import Source
 from torchtitan_tst.data.loading.state import NEW_STAGE, LoaderState
@@ -22,7 +22,7 @@ from torchtitan_tst.errors import UsageError
 _EXTRA_MICROBATCHES = 8  # read ahead, beyond a whole step's
 
 
-class RowLoader:
+class SequenceLoader:
     """Yields int64 microbatches, without end: `(batch_size, span * (seq_len + 1) + lookahead)` up to the
     switch and `(batch_size, seq_len + 1)` after it. `step` is the number of steps already done.
     """
@@ -41,9 +41,9 @@ class RowLoader:
         step: int = 0,
         saved: LoaderState | None = None,
     ) -> None:
-        if plan.rows_per_step % (batch_size * ranks):
+        if plan.sequences_per_step % (batch_size * ranks):
             raise UsageError(
-                f"training.global_batch_size ({plan.rows_per_step}) must be a multiple of "
+                f"training.global_batch_size ({plan.sequences_per_step}) must be a multiple of "
                 f"training.local_batch_size ({batch_size}) times the data-parallel ranks ({ranks})."
             )
         self._sources, self._plan, self._rank, self._first_step = sources, plan, rank, step
@@ -52,9 +52,9 @@ class RowLoader:
         self._settings = self._order_settings(survey, data, encoder, ranks)
         self._pins = survey.pins
         self._first = self._continued(saved) if saved else LoaderState(span=plan.span)
-        starts = range(rank * batch_size, plan.rows_per_step, batch_size * ranks)
+        starts = range(rank * batch_size, plan.sequences_per_step, batch_size * ranks)
         shares = [range(start, start + batch_size) for start in starts]
-        self._reader = RowReader(
+        self._reader = SequenceReader(
             sources, encoder, plan, self._mixes, self._skips, data.seed, shares, step, self._first
         )
         self._microbatches = len(shares)
@@ -64,8 +64,8 @@ class RowLoader:
 
     def __iter__(self) -> Iterator[torch.Tensor]:
         while not self._closed:
-            rows, self._consumed = self._read_ahead().take()
-            yield rows
+            sequences, self._consumed = self._read_ahead().take()
+            yield sequences
 
     def has_next_step(self, seconds: float) -> bool:
         """Whether a further step's microbatches are read within `seconds`. Raises if they cannot be read."""
@@ -86,7 +86,7 @@ class RowLoader:
 
     def describe(self) -> list[str]:
         """How many tokens the run will have read by its end, and how many epochs of each source that is."""
-        before, after, end = self._rows_at_end()
+        before, after, end = self._sequences_at_end()
         span, width = self._first.span, self._plan.seq_len + 1
         lines = [f"The run reads {(before * span + after) * width:,} tokens by step {end:,}"]
         if before:
@@ -117,22 +117,22 @@ class RowLoader:
         )
         return self._batches
 
-    def _rows_at_end(self) -> tuple[int, int, int]:
+    def _sequences_at_end(self) -> tuple[int, int, int]:
         """The sequences read before and after the switch by the run's last step, and that step."""
         plan, first, done = self._plan, self._first, self._first_step
         end = max(done, plan.steps)
         switch = min(max(done, plan.switch_step), end)
-        before = first.superposition_rows + self._batches_between(done, switch) * plan.rows_per_step
-        after = first.next_token_rows + self._batches_between(switch, end) * plan.rows_per_step
+        before = first.superposition_rows + self._batches_between(done, switch) * plan.sequences_per_step
+        after = first.next_token_rows + self._batches_between(switch, end) * plan.sequences_per_step
         return before, after, end
 
     def _tokens_at_end(self) -> Iterator[tuple[Source, int]]:
-        before, after, _ = self._rows_at_end()
+        before, after, _ = self._sequences_at_end()
         for number, source in enumerate(self._sources):
-            rows = self._mixes[0].count(number, before) * self._first.span + self._mixes[1].count(
+            sequences = self._mixes[0].count(number, before) * self._first.span + self._mixes[1].count(
                 number, after
             )
-            yield source, rows * (self._plan.seq_len + 1)
+            yield source, sequences * (self._plan.seq_len + 1)
 
     def _batches_between(self, done: int, step: int) -> int:
         return step - done + self._skips.between(done, step)
@@ -161,7 +161,7 @@ class RowLoader:
         self._skips.check_resume(self._first_step, saved.skips)
         if not self._plan.in_superposition(self._first_step + 1):
             return saved
-        # Rows of one width cannot be cut from what a shuffle of another width has left.
+        # Sequences of one width cannot be cut from what a shuffle of another width has left.
         if any(isinstance(source.content, ShardSet) for source in self._sources):
             if saved.next_token_rows:
                 raise UsageError(f"[superposition] is on, but the checkpoint is past the switch. {NEW_STAGE}")

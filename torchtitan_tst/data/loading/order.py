@@ -1,9 +1,9 @@
-"""Where each row starts in a source's tokens: a pure function of the seed and the row's number.
+"""Where each sequence starts in a source's tokens: a pure function of the seed and the sequence's number.
 
-The epochs of a source lie end to end on one endless tape, which is cut into rows. The rows that lie wholly
+The epochs of a source lie end to end on one endless tape, which is cut into sequences. The sequences that lie wholly
 inside an epoch are shuffled. The one that straddles its end comes last, so no token is left over.
 
-Checkpoints store only row counts, so a change to anything here needs a new loader state version.
+Checkpoints store only sequence counts, so a change to anything here needs a new loader state version.
 """
 
 from dataclasses import dataclass
@@ -40,39 +40,39 @@ def permute(index: int, size: int, key: Key) -> int:
 
 
 @dataclass(frozen=True)
-class RowOrder:
+class SequenceOrder:
     """The shuffled order in which one source's sequences are read, before and after the switch."""
 
     tokens: int
     """The source's size."""
     width: int
-    """The tokens in a next-token row."""
+    """The tokens in a next-token sequence."""
     span: int
-    """How many next-token rows make one superposition row."""
+    """How many next-token sequences make one superposition sequence."""
     key: Key
 
-    def superposition_start(self, row: int) -> int:
-        """The offset in the source's tokens at which superposition sequence number `row` starts."""
-        return self._shuffled(row, self.span * self.width) % self.tokens
+    def superposition_start(self, sequence: int) -> int:
+        """The offset in the source's tokens at which superposition sequence number `sequence` starts."""
+        return self._shuffled(sequence, self.span * self.width) % self.tokens
 
-    def next_token_start(self, row: int, superposition_rows: int) -> int:
-        """The start of a row after the switch, which came when `superposition_rows` had been read."""
+    def next_token_start(self, sequence: int, superposition_rows: int) -> int:
+        """The start of a sequence after the switch, which came when `superposition_rows` had been read."""
         wide = self.span * self.width
-        slot = superposition_rows * self.span + row
+        slot = superposition_rows * self.span + sequence
         epoch = superposition_rows * wide // self.tokens
         epoch_end = (epoch + 1) * self.tokens
         if self.span == 1 or superposition_rows == 0 or slot * self.width >= epoch_end:
             return self._shuffled(slot, self.width) % self.tokens
-        # Finish the epoch of the switch: cut up the wide rows it had left, and shuffle the pieces, or
+        # Finish the epoch of the switch: cut up the wide sequences it had left, and shuffle the pieces, or
         # a batch would be made of neighbours.
         pieces = (epoch_end // wide - superposition_rows) * self.span
-        if row >= pieces:
+        if sequence >= pieces:
             return slot * self.width % self.tokens
-        unread, piece = divmod(permute(row, pieces, (*self.key, epoch, "recovery")), self.span)
+        unread, piece = divmod(permute(sequence, pieces, (*self.key, epoch, "recovery")), self.span)
         return (self._shuffled(superposition_rows + unread, wide) + piece * self.width) % self.tokens
 
     def _shuffled(self, slot: int, width: int) -> int:
-        """The place on the tape of the row that is read as number `slot`."""
+        """The place on the tape of the sequence that is read as number `slot`."""
         epoch = slot * width // self.tokens
         first, end = -(-epoch * self.tokens // width), (epoch + 1) * self.tokens // width
         if slot < end:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from torchtitan_tst.data.loading.mix import Mix
-from torchtitan_tst.data.loading.order import RowOrder, permute
+from torchtitan_tst.data.loading.order import SequenceOrder, permute
 from torchtitan_tst.data.loading.plan import ReadPlan
 from torchtitan_tst.data.loading.skips import Skips
 from torchtitan_tst.data.loading.sources import Source
@@ -17,7 +17,7 @@ from torchtitan_tst.data.shards.shard_set import ShardSet
 from torchtitan_tst.data.text.encoder import Encoder
 
 
-class RowReader:
+class SequenceReader:
     """Reads one rank's microbatches in order, from a step and a loader state on."""
 
     def __init__(
@@ -45,7 +45,7 @@ class RowReader:
 
     def read(self) -> tuple[torch.Tensor, LoaderState]:
         """The next microbatch of tokens, and the loader's state after it."""
-        tokens = torch.from_numpy(self._next_rows())
+        tokens = torch.from_numpy(self._next_sequences())
         streams = {number: vars(stream.state) for number, stream in self._streams.items()}
         return tokens, replace(self._state, streams=streams or None)
 
@@ -57,7 +57,7 @@ class RowReader:
             if isinstance(source.content, ShardSet):
                 source.content.close()
 
-    def _next_rows(self) -> np.ndarray:
+    def _next_sequences(self) -> np.ndarray:
         superposition = self._plan.in_superposition(self._step + 1)
         if self._microbatch == 0:
             for _ in range(self._skips.between(self._step, self._step + 1)):
@@ -65,19 +65,19 @@ class RowReader:
                     for share in self._shares:
                         self._read(share, superposition)
                 self._pass_batch(superposition)
-        rows = self._read(self._shares[self._microbatch], superposition)
+        sequences = self._read(self._shares[self._microbatch], superposition)
         self._microbatch += 1
         if self._microbatch == len(self._shares):
             self._pass_batch(superposition)
             self._step, self._microbatch = self._step + 1, 0
-        return rows
+        return sequences
 
     def _pass_batch(self, superposition: bool) -> None:
-        state, rows = self._state, self._plan.rows_per_step
+        state, sequences = self._state, self._plan.sequences_per_step
         if superposition:
-            self._state = replace(state, superposition_rows=state.superposition_rows + rows)
+            self._state = replace(state, superposition_rows=state.superposition_rows + sequences)
         else:
-            self._state = replace(state, next_token_rows=state.next_token_rows + rows)
+            self._state = replace(state, next_token_rows=state.next_token_rows + sequences)
 
     def _read(self, share: range, superposition: bool) -> np.ndarray:
         plan, state = self._plan, self._state
@@ -86,19 +86,19 @@ class RowReader:
         else:
             mix, done, span, lookahead = self._mixes[1], state.next_token_rows, 1, 0
         consumed = span * (plan.seq_len + 1)
-        rows = np.empty((len(share), consumed + lookahead), np.int64)
-        for slot, row in zip(share, rows, strict=True):
+        sequences = np.empty((len(share), consumed + lookahead), np.int64)
+        for slot, sequence in zip(share, sequences, strict=True):
             if len(self._sources) > 1:  # A mix is periodic, and could tie a rank to one source.
-                slot = permute(slot, plan.rows_per_step, (self._seed, "slots", done))
+                slot = permute(slot, plan.sequences_per_step, (self._seed, "slots", done))
             number, index = mix.locate(done + slot)
             shards = self._sources[number].content
             if not isinstance(shards, ShardSet):
-                self._streams[number].take(row, consumed)
+                self._streams[number].take(sequence, consumed)
                 continue
-            order = RowOrder(shards.tokens, plan.seq_len + 1, state.span, (self._seed, number))
+            order = SequenceOrder(shards.tokens, plan.seq_len + 1, state.span, (self._seed, number))
             if superposition:
                 start = order.superposition_start(index)
             else:
                 start = order.next_token_start(index, self._mixes[0].count(number, state.superposition_rows))
-            shards.read(start, row)
-        return rows
+            shards.read(start, sequence)
+        return sequences

@@ -45,9 +45,9 @@ class LoaderState:
     skips: list[tuple[int, int]] = field(default_factory=list)
     superposition_rows: int = 0
     next_token_rows: int = 0
-    """Both count over all ranks, and include dropped batches."""
+    """The sequences read in each phase, over all ranks and with dropped batches. The names are stored."""
     span: int = 1
-    """That of the superposition rows."""
+    """That of the superposition sequences."""
     streams: Any = None
     """This rank's place in its text, in built-in types. Shards need none."""
     pins: Pins = field(default_factory=Pins)

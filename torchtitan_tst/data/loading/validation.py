@@ -1,4 +1,4 @@
-"""A fixed set of held-out rows, the same on any number of ranks."""
+"""A fixed set of held-out sequences, the same on any number of ranks."""
 
 import shutil
 import tempfile
@@ -24,10 +24,10 @@ MISSING = -100
 MAX_TEXT_TOKENS = 2**28
 
 
-class ValidationRows:
-    """Yields int64 `(batch_size, seq_len + 1)`, as often on every rank. Missing rows are all -100.
+class ValidationSequences:
+    """Yields int64 `(batch_size, seq_len + 1)`, as often on every rank. Missing sequences are all -100.
 
-    Text is tokenized once, into a temporary file, and follows the shards. `limit` rows are spread evenly
+    Text is tokenized once, into a temporary file, and follows the shards. `limit` sequences are spread evenly
     over the tokens, though no more text is read than would fill them.
     """
 
@@ -59,22 +59,22 @@ class ValidationRows:
         available = self._shards.tokens // self._width
         if not available:
             raise UsageError(
-                f"The validation data has {self._shards.tokens:,} tokens, and one row needs {self._width:,}. "
+                f"The validation data has {self._shards.tokens:,} tokens, and one sequence needs {self._width:,}. "
                 "Hold out more, or lower validation.seq_len."
             )
-        self.rows = min(available, limit or available)
+        self.sequences = min(available, limit or available)
         self._starts: Sequence[int] = [
-            n * available // self.rows * self._width for n in range(rank, self.rows, ranks)
+            n * available // self.sequences * self._width for n in range(rank, self.sequences, ranks)
         ]
 
     def __len__(self) -> int:
-        return -(-self.rows // (self._batch_size * self._ranks))
+        return -(-self.sequences // (self._batch_size * self._ranks))
 
     def __iter__(self) -> Iterator[torch.Tensor]:
         for start in range(0, len(self) * self._batch_size, self._batch_size):
             batch = np.full((self._batch_size, self._width), MISSING, np.int64)
-            for first, row in zip(self._starts[start : start + self._batch_size], batch, strict=False):
-                self._shards.read(first, row)
+            for first, sequence in zip(self._starts[start : start + self._batch_size], batch, strict=False):
+                self._shards.read(first, sequence)
             yield torch.from_numpy(batch)
 
     def keep_locally(self) -> None:

@@ -51,7 +51,7 @@ def parallel_dims(config: Config, world_size: int) -> ParallelDims:
         ) from error
 
 
-def rows_per_step(config: Config, dims: ParallelDims) -> int:
+def sequences_per_step(config: Config, dims: ParallelDims) -> int:
     """The global batch size, in sequences. If the config leaves it unset, each rank takes one microbatch."""
     training, ranks = config.training, dims.dp_replicate * dims.dp_shard
     at_once = training.local_batch_size * ranks

@@ -15,7 +15,7 @@ from torchtitan.tools.logging import logger
 from torchtitan_tst.data.loading.sources import Source, open_sources
 from torchtitan_tst.data.text.encoder import Encoder
 from torchtitan_tst.hosts.titan_toml.config import flat_settings
-from torchtitan_tst.hosts.titan_toml.data.rows import validation_rows
+from torchtitan_tst.hosts.titan_toml.data.sequences import validation_sequences
 from torchtitan_tst.hosts.titan_toml.data.tokenizer import as_encoder
 from torchtitan_tst.hosts.titan_toml.launch_config import launch_config
 from torchtitan_tst.hosts.titan_toml.model.architecture import as_dict
@@ -75,7 +75,7 @@ def description(run: Run, sizes: Sizes) -> dict[str, Any]:
         "tables": run.start.stem,
         "sizes": {**asdict(sizes), "total": sizes.total, "active": sizes.active},
         "ranks": run.dims.world_size,
-        "rows_per_step": run.rows_per_step,
+        "rows_per_step": run.sequences_per_step,
         "lr_phases": lr_phases(run.config.lr_scheduler, run.config.training.steps) if stock_lr else None,
         **_data(run),
     }
@@ -93,7 +93,7 @@ def lr_phases(section: LRScheduler, steps: int) -> dict[str, int]:
 
 
 def _data(run: Run) -> dict[str, Any]:
-    """Fingerprints of contents, not of paths. `validation` holds pairs: after this step, those rows."""
+    """Fingerprints of contents, not of paths. `validation` holds pairs: after this step, those sequences."""
     config, vocab_size = run.config, run.model_args.vocab_size
     found: dict[str, Any] = {
         "tokenizer": None,
@@ -116,10 +116,10 @@ def _data(run: Run) -> dict[str, Any]:
         sizes = [source.tokens for source in sources]
     if config.validation.enable:
         digest = sha256(str(config.validation.seq_len).encode())
-        for rows in validation_rows(
+        for sequences in validation_sequences(
             config, run.tokenizer, run.survey, vocab_size=vocab_size, dp_rank=0, dp_world_size=1
         ):
-            digest.update(rows[rows[:, 0] >= 0].numpy().astype("<u4").tobytes())
+            digest.update(sequences[sequences[:, 0] >= 0].numpy().astype("<u4").tobytes())
         found["validation"].append([run.start.step, digest.hexdigest()[:16]])
     if weights := _initial_weights(run):
         found["initial_weights"] = weights

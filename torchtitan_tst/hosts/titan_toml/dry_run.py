@@ -11,7 +11,7 @@ from torchtitan.tools import utils
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.hosts.titan_toml import checks
 from torchtitan_tst.hosts.titan_toml.config import load_config
-from torchtitan_tst.hosts.titan_toml.data.rows import check_data
+from torchtitan_tst.hosts.titan_toml.data.sequences import check_data
 from torchtitan_tst.hosts.titan_toml.model import memory, sizes, stem_checks
 from torchtitan_tst.hosts.titan_toml.registry import extended_spec
 from torchtitan_tst.hosts.titan_toml.run import Run

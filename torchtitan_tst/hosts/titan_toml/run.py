@@ -37,7 +37,7 @@ class Run:
     dims: ParallelDims
     model_args: Any
     spec: TrainSpec
-    rows_per_step: int
+    sequences_per_step: int
     origin: Origin | None
     start: Record
     started_at: float | None = None
@@ -49,7 +49,7 @@ class Run:
         settle(config)
         checks.check_settings(config)
         dims = checks.parallel_dims(config, world_size)
-        rows = checks.rows_per_step(config, dims)
+        sequences = checks.sequences_per_step(config, dims)
         args = model_args_for(config, spec.model_args)
         checks.check_model(config, args)
         checks.check_layout(config, spec, args, dims)
@@ -75,7 +75,7 @@ class Run:
                     "checkpoint.exclude_from_loading cannot hold train_state, since the step decides the phase. "
                     "To count from 0 again, set checkpoint.initial_load_model_only = true."
                 )
-        return cls(config, dims, args, spec, rows, origin, start)
+        return cls(config, dims, args, spec, sequences, origin, start)
 
     @cached_property
     def tokenizer(self) -> BaseTokenizer | None:
@@ -95,7 +95,7 @@ class Run:
     @property
     def positions_per_step(self) -> int:
         """The positions in one step, over all ranks. The count is the same in both phases."""
-        return self.rows_per_step * self.config.training.seq_len
+        return self.sequences_per_step * self.config.training.seq_len
 
     @property
     def microbatches(self) -> int:
@@ -122,7 +122,7 @@ class Run:
         schedule, training = self.schedule, self.config.training
         return ReadPlan(
             seq_len=training.seq_len,
-            rows_per_step=self.rows_per_step,
+            sequences_per_step=self.sequences_per_step,
             steps=training.steps,
             switch_step=schedule.switch_step,
             span=schedule.input_bag,

@@ -25,7 +25,7 @@ from torchtitan_tst.hosts.titan_toml.accumulation import reduce_once
 from torchtitan_tst.hosts.titan_toml.checks import check_no_stop_file, refuse
 from torchtitan_tst.hosts.titan_toml.config import Config, run_folder
 from torchtitan_tst.hosts.titan_toml.data.batches import Batches
-from torchtitan_tst.hosts.titan_toml.data.rows import open_rows, validation_rows
+from torchtitan_tst.hosts.titan_toml.data.sequences import open_sequences, validation_sequences
 from torchtitan_tst.hosts.titan_toml.describe import launch_record
 from torchtitan_tst.hosts.titan_toml.fixes import cpu, hugging_face, rope
 from torchtitan_tst.hosts.titan_toml.fixes.experts import (
@@ -139,9 +139,12 @@ class Builder:
     def loader(self, *, job_config: Config, tokenizer: Any, dp_rank: int, dp_world_size: int) -> Batches:
         """Open the data, which is the last thing that can refuse the config. Then take the dump folder."""
         run, rank = self.run, {"dp_rank": dp_rank, "dp_world_size": dp_world_size}
-        rows, checkpoint = open_rows(run, on_first_rank_without_timeout, **rank), job_config.checkpoint
+        sequences, checkpoint = (
+            open_sequences(run, on_first_rank_without_timeout, **rank),
+            job_config.checkpoint,
+        )
         if job_config.validation.enable:
-            self.held_out = validation_rows(
+            self.held_out = validation_sequences(
                 job_config, tokenizer, run.survey, vocab_size=run.model_args.vocab_size, **rank
             )
             self.held_out.keep_locally()
@@ -157,15 +160,15 @@ class Builder:
         barrier()  # every rank has accepted the config, and read what it needs of the checkpoint
         self.lifecycle.claim(partial(launch_record, run, self.sizes))
         if dist.get_rank() == 0:
-            for line in (str(self.sizes), run.describe_schedule(), *rows.describe()):
+            for line in (str(self.sizes), run.describe_schedule(), *sequences.describe()):
                 logger.info(line)
-            for line in (*run.survey.warnings, *rows.warnings()):
+            for line in (*run.survey.warnings, *sequences.warnings()):
                 logger.warning(line)
             if run.start.step and not run.restores("dataloader"):
                 logger.warning(
                     "The data is read from its start. Later restarts will go on from where it then is."
                 )
-        self.batches = Batches(run, rows, self.lifecycle)
+        self.batches = Batches(run, sequences, self.lifecycle)
         return self.batches
 
     def model(self, model_args: Any) -> nn.Module:

@@ -97,7 +97,7 @@ class Trainer(StockTrainer):
                 super().train()
             finally:
                 self.checkpointer.wait()
-                self.dataloader.rows.close()
+                self.dataloader.sequences.close()
             self.lifecycle.close(self.step)
         except UsageError as error:
             self._fail(error)

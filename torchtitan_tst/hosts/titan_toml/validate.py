@@ -26,7 +26,7 @@ class Validator(BaseValidator):
     def __init__(
         self,
         run: Run,
-        rows: Any,
+        sequences: Any,
         *,
         parallel_dims: ParallelDims,
         loss_fn: Any,
@@ -38,7 +38,7 @@ class Validator(BaseValidator):
         **unused: Any,
     ) -> None:
         super().__init__(run.config)
-        self.run, self.rows, self.dims, self.metrics = run, rows, parallel_dims, metrics_processor
+        self.run, self.sequences, self.dims, self.metrics = run, sequences, parallel_dims, metrics_processor
         self.loss_fn, self.amp, self.pipeline = loss_fn, maybe_enable_amp, pp_schedule
         self.has_first_stage, self.has_last_stage = pp_has_first_stage, pp_has_last_stage
         self.validated_step = 0
@@ -50,11 +50,11 @@ class Validator(BaseValidator):
     def validate(self, model_parts: list[nn.Module], step: int) -> None:
         """Compute and log the held-out loss. Every rank must call this."""
         self.validated_step = step
-        self.metrics.log_validation(self._mean_loss(model_parts, self.rows), step)
+        self.metrics.log_validation(self._mean_loss(model_parts, self.sequences), step)
 
     def try_out(self, model_parts: list[nn.Module]) -> None:
         """Run one batch, so that a lack of memory or a failed compile shows before there is work to lose."""
-        self._mean_loss(model_parts, islice(self.rows, 1))
+        self._mean_loss(model_parts, islice(self.sequences, 1))
 
     @torch.no_grad()
     def _mean_loss(self, model_parts: list[nn.Module], batches: Iterable[Tensor]) -> float:
@@ -62,9 +62,12 @@ class Validator(BaseValidator):
         total, count = torch.zeros(2, dtype=torch.float64, device=device)
         for model in model_parts:
             model.eval()
-        for rows in batches:
-            # A rank that has run out of rows gets masked ones, so that all take part in every collective.
-            inputs, labels = rows[:, :-1].clamp(min=0).to(device), rows[:, 1:, None].contiguous().to(device)
+        for sequences in batches:
+            # A rank that has run out of sequences gets masked ones, so that all take part in every collective.
+            inputs, labels = (
+                sequences[:, :-1].clamp(min=0).to(device),
+                sequences[:, 1:, None].contiguous().to(device),
+            )
             kwargs: dict[str, Any] = {}
             if getattr(self.run.model_args, "attn_type", "sdpa") in ("flex", "varlen"):
                 first_part: Any = model_parts[0]

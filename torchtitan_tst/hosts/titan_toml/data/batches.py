@@ -1,4 +1,4 @@
-"""The train spec's loader: rows of tokens, folded by the schedule into TorchTitan's batches."""
+"""The train spec's loader: sequences of tokens, folded by the schedule into TorchTitan's batches."""
 
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -10,7 +10,7 @@ from torchtitan.components.dataloader import BaseDataLoader
 from torchtitan.tools.logging import logger
 
 from torchtitan_tst.errors import UsageError
-from torchtitan_tst.hosts.titan_toml.data.rows import Rows
+from torchtitan_tst.hosts.titan_toml.data.sequences import Sequences
 from torchtitan_tst.hosts.titan_toml.run import Run
 from torchtitan_tst.runs import record
 from torchtitan_tst.runs.lifecycle import Lifecycle
@@ -22,9 +22,9 @@ GIVE_UP_SECONDS = 25 * 60  # longer than `data.retry` keeps trying
 Batch = tuple[dict[str, Any], Tensor]
 
 
-def to_batch(rows: Tensor, bag_size: int, sides: Sides, separator: int | None) -> Batch:
+def to_batch(sequences: Tensor, bag_size: int, sides: Sides, separator: int | None) -> Batch:
     """Masks, context parallelism and pipelines expect one id a position, so bags go as an extra input."""
-    bags, targets = fold(rows, bag_size, sides)
+    bags, targets = fold(sequences, bag_size, sides)
     inputs = {"input": stand_ins(bags, separator)}
     if bags.shape[-1] > 1:
         inputs["bags"] = bags.contiguous()
@@ -34,26 +34,28 @@ def to_batch(rows: Tensor, bag_size: int, sides: Sides, separator: int | None) -
 class Batches(BaseDataLoader):
     """Hands out a step's microbatches. The trainer finds the run and its lifecycle here."""
 
-    def __init__(self, run: Run, rows: Rows, lifecycle: Lifecycle) -> None:
-        self.run, self.rows, self.lifecycle = run, rows, lifecycle
+    def __init__(self, run: Run, sequences: Sequences, lifecycle: Lifecycle) -> None:
+        self.run, self.sequences, self.lifecycle = run, sequences, lifecycle
         self.step = run.start.step  # the last whose batches were handed out
         # If set, it gets the ids of each step's microbatches before the step ahead of that one runs.
         self.plan_ahead: Callable[[list[Tensor]], None] | None = None
-        self._rows_state: dict[str, Any] | None = None  # as of `step`, once the rows have been read past it
+        self._sequences_state: dict[str, Any] | None = (
+            None  # as of `step`, once the sequences have been read past it
+        )
         self._waited = 0.0  # seconds, for the next step's data
 
     def __iter__(self) -> Iterator[Batch]:
-        run, rows = self.run, iter(self.rows)
+        run, sequences = self.run, iter(self.sequences)
         ahead = None
         while True:
             self.step += 1
-            batches = self._read(rows, self.step) if ahead is None else ahead
-            ahead = self._rows_state = None
+            batches = self._read(sequences, self.step) if ahead is None else ahead
+            ahead = self._sequences_state = None
             if not batches:
                 return
             if self.plan_ahead and self.step < run.config.training.steps:
-                self._rows_state = self.rows.state_dict()
-                ahead = self._read(rows, self.step + 1)
+                self._sequences_state = self.sequences.state_dict()
+                ahead = self._read(sequences, self.step + 1)
             yield from batches
 
     def has_next_step(self, seconds: float) -> bool:
@@ -61,7 +63,7 @@ class Batches(BaseDataLoader):
         if self.step + (2 if self.plan_ahead else 1) > self.run.config.training.steps:
             return True
         try:
-            has_it = self.rows.has_next_step(seconds)
+            has_it = self.sequences.has_next_step(seconds)
             self._note_wait(0 if has_it else self._waited + seconds)
             return has_it
         except UsageError as error:
@@ -79,10 +81,10 @@ class Batches(BaseDataLoader):
             logger.error(f"Rank {dist.get_rank()} has been waiting for its data for {seconds:.0f} s.")
         self._waited = seconds
 
-    def _read(self, rows: Iterator[Any], step: int) -> list[Batch]:
+    def _read(self, sequences: Iterator[Any], step: int) -> list[Batch]:
         """A step's microbatches, or none if the data ends before the step does."""
         run, batches = self.run, []
-        for number, batch in enumerate(islice(rows, run.microbatches)):
+        for number, batch in enumerate(islice(sequences, run.microbatches)):
             if isinstance(batch, Tensor):
                 batch = to_batch(batch, run.schedule.bag_size_at(step), run.schedule.sides, run.separator)
             elif run.dims.pp_enabled and (batch[1] == IGNORE_INDEX).any():
@@ -100,8 +102,8 @@ class Batches(BaseDataLoader):
         """The loader's state and the run's record, as of the last step handed out. Empty before training starts."""
         if self.run.started_at is None:
             return {}  # asked what to load. All was read up front, and a stock checkpoint has none of it.
-        rows = self._rows_state or self.rows.state_dict()
-        return {**rows, record.KEY: self.run.after(self.step).to_json()}
+        sequences = self._sequences_state or self.sequences.state_dict()
+        return {**sequences, record.KEY: self.run.after(self.step).to_json()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Do nothing: the loader's state was already read from the checkpoint when the loader was built."""

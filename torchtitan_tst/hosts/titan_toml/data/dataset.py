@@ -94,8 +94,8 @@ def dataset_source(name: str, path: str | None, encoder: Encoder, rank: int, ran
     return Source(whole.name, share, identity, tokens)
 
 
-def from_stock(saved: bytes, source: Source, rows: int) -> LoaderState:
-    """Continue from where TorchTitan's own loader stood after `rows` rows, counted over all ranks."""
+def from_stock(saved: bytes, source: Source, sequences: int) -> LoaderState:
+    """Continue from where TorchTitan's own loader stood after `sequences` sequences, counted over all ranks."""
     position = pickles.loads(saved).get("dataset_state")
     assert isinstance(source.content, DatasetTexts)
     if not position or ("sample_idx" in position) != isinstance(source.content.dataset, Dataset):
@@ -104,4 +104,4 @@ def from_stock(saved: bytes, source: Source, rows: int) -> LoaderState:
             + NEW_STAGE
         )
     carried = position.pop("token_buffer")
-    return LoaderState(next_token_rows=rows, streams={0: vars(StreamState(position, 0, carried))})
+    return LoaderState(next_token_rows=sequences, streams={0: vars(StreamState(position, 0, carried))})

@@ -19,8 +19,8 @@ PICKLE_HEADERS = tuple(pickle.PROTO + bytes([protocol]) for protocol in range(pi
 Batch = tuple[dict[str, torch.Tensor], torch.Tensor]
 
 
-class OwnRows:
-    """Yields a batch as rows if nothing is lost by that, and otherwise as it came: `(inputs, labels)`."""
+class OwnSequences:
+    """Yields a batch as sequences if nothing is lost by that, and otherwise as it came: `(inputs, labels)`."""
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class OwnRows:
             kept = 0
             for batch in islice(batches, dropped, dropped + self._microbatches):
                 kept += 1
-                yield _as_rows(batch)
+                yield _as_sequences(batch)
             if kept < self._microbatches:
                 return
 
@@ -82,7 +82,7 @@ class OwnRows:
 
     def describe(self) -> list[str]:
         """One line for the log, which says how many tokens the run reads."""
-        tokens = self._plan.steps * self._plan.rows_per_step * (self._plan.seq_len + 1)
+        tokens = self._plan.steps * self._plan.sequences_per_step * (self._plan.seq_len + 1)
         return [
             f"The run reads {tokens:,} tokens by step {self._plan.steps:,}, from the train spec's own loader"
         ]
@@ -105,7 +105,7 @@ def _harmless(key: str, value: Any, stock: bool) -> Any:
     return value
 
 
-def _as_rows(batch: Batch) -> torch.Tensor | Batch:
+def _as_sequences(batch: Batch) -> torch.Tensor | Batch:
     inputs, labels = batch
     tokens = inputs.get("input")
     if (

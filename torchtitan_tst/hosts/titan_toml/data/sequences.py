@@ -1,4 +1,4 @@
-"""A TorchTitan job's rows of tokens: from `[data]`, `training.dataset` or the train spec's own loader."""
+"""A TorchTitan job's sequences of tokens: from `[data]`, `training.dataset` or the train spec's own loader."""
 
 import operator
 from collections.abc import Callable, Iterator
@@ -12,14 +12,14 @@ from torchtitan.components.dataloader import BaseDataLoader
 from torchtitan.components.tokenizer import BaseTokenizer, HuggingFaceTokenizer
 from torchtitan.hf_datasets.text_datasets import build_text_dataloader
 
-from torchtitan_tst.data.loading.loader import RowLoader
+from torchtitan_tst.data.loading.loader import SequenceLoader
 from torchtitan_tst.data.loading.overlap import EFFECT, OVERLAP
 from torchtitan_tst.data.loading.plan import ReadPlan
 from torchtitan_tst.data.loading.skips import Skips
 from torchtitan_tst.data.loading.sources import open_sources
 from torchtitan_tst.data.loading.state import KEY, NEW_STAGE, LoaderState, OtherContent
 from torchtitan_tst.data.loading.survey import Survey, survey_data
-from torchtitan_tst.data.loading.validation import ValidationRows, held_out_texts
+from torchtitan_tst.data.loading.validation import ValidationSequences, held_out_texts
 from torchtitan_tst.data.pins import Pins
 from torchtitan_tst.data.shards.checks import id_limit
 from torchtitan_tst.data.text.encoder import BatchEncoder, Encoder
@@ -28,7 +28,7 @@ from torchtitan_tst.data.text.tokenizer_folder import load_encoder
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.hosts.titan_toml.config import Config, flat_settings
 from torchtitan_tst.hosts.titan_toml.data.dataset import dataset_source, from_stock, open_dataset
-from torchtitan_tst.hosts.titan_toml.data.own_loader import OwnRows
+from torchtitan_tst.hosts.titan_toml.data.own_loader import OwnSequences
 from torchtitan_tst.hosts.titan_toml.data.tokenizer import as_encoder
 from torchtitan_tst.hosts.titan_toml.run import Run
 from torchtitan_tst.runs.checkpoint import SavedState
@@ -36,13 +36,13 @@ from torchtitan_tst.runs.description import changes_between, from_anywhere
 from torchtitan_tst.runs.origin import Origin
 
 
-class Rows(Protocol):
+class Sequences(Protocol):
     """What training needs of a loader: microbatches of tokens, and a state to resume from."""
 
     def __iter__(self) -> Iterator[Any]:
-        """One int64 tensor of rows a microbatch.
+        """One int64 tensor of sequences a microbatch.
 
-        A train spec's own loader may make batches that rows cannot express, with masked labels or further
+        A train spec's own loader may make batches that sequences cannot express, with masked labels or further
         inputs. Those come as it made them, as `(inputs, labels)`.
         """
 
@@ -62,7 +62,7 @@ class Rows(Protocol):
         """Release the loader's files and background threads."""
 
 
-def train_rows(
+def train_sequences(
     config: Config,
     tokenizer: BaseTokenizer | None,
     plan: ReadPlan,
@@ -74,8 +74,8 @@ def train_rows(
     step: int,
     saved: SavedState | None,
     stock_builder: Callable[..., BaseDataLoader],
-) -> Rows:
-    """The rows after `step` steps: from where `saved` stood, or from the start of the data if it is None."""
+) -> Sequences:
+    """The sequences after `step` steps: from where `saved` stood, or from the start of the data if it is None."""
     data, training = config.data, config.training
     lookup = _lookup(saved) if saved and step else None
     # TorchTitan's workers each read the data set in their own way, which only its own loader reproduces.
@@ -83,7 +83,7 @@ def train_rows(
     if not data.train and (stock_builder is not build_text_dataloader or workers):
         if plan.in_superposition(step + 1):
             raise UsageError(
-                "Superposition needs long rows of unbroken text, which a custom build_dataloader_fn "
+                "Superposition needs long sequences of unbroken text, which a custom build_dataloader_fn "
                 "does not promise. Name the data in data.train, or add it to TorchTitan's DATASETS."
             )
         loader = stock_builder(
@@ -91,7 +91,7 @@ def train_rows(
         )
         microbatches = plan.microbatches(training.local_batch_size, dp_world_size)
         skips, rank = Skips(data.skip_steps), {"rank": dp_rank, "ranks": dp_world_size}
-        own = OwnRows(loader, plan, skips, survey.pins, microbatches=microbatches, **rank)
+        own = OwnSequences(loader, plan, skips, survey.pins, microbatches=microbatches, **rank)
         own.start_at(step, lookup)
         return own
 
@@ -106,8 +106,8 @@ def train_rows(
         state = LoaderState.restore(lookup, dp_rank)
     else:
         _check_stock(lookup("world_size"), dp_world_size, bool(data.train))
-        state = from_stock(lookup(f"dp_rank_{dp_rank}"), sources[0], step * plan.rows_per_step)
-    return RowLoader(
+        state = from_stock(lookup(f"dp_rank_{dp_rank}"), sources[0], step * plan.sequences_per_step)
+    return SequenceLoader(
         sources,
         survey,
         data,
@@ -145,7 +145,7 @@ def survey_of(
     return Survey([], None, begun or Pins(), True, warnings)
 
 
-def validation_rows(
+def validation_sequences(
     config: Config,
     tokenizer: BaseTokenizer | None,
     survey: Survey,
@@ -153,8 +153,8 @@ def validation_rows(
     vocab_size: int,
     dp_rank: int,
     dp_world_size: int,
-) -> ValidationRows:
-    """The held-out rows of `data.validation`, or else of `validation.dataset`."""
+) -> ValidationSequences:
+    """The held-out sequences of `data.validation`, or else of `validation.dataset`."""
     data, validation, found = config.data, config.validation, survey.validation
     texts: Iterator[str] | None = None
     if found is None:
@@ -163,7 +163,7 @@ def validation_rows(
     elif found.files:
         texts = held_out_texts(found.files, data)
     encoder = _encoder(tokenizer, vocab_size, survey, has_text=bool(found and found.files))
-    return ValidationRows(
+    return ValidationSequences(
         found.shards if found else [],
         texts,
         encoder,
@@ -176,21 +176,21 @@ def validation_rows(
     )
 
 
-def open_rows(
+def open_sequences(
     run: Run, once: Callable[[Callable[[], Survey]], Survey], *, dp_rank: int, dp_world_size: int
-) -> Rows:
-    """The rows that this launch trains on, from where its checkpoint stood if that counts. Sets `run.survey`.
+) -> Sequences:
+    """The sequences that this launch trains on, from where its checkpoint stood if that counts. Sets `run.survey`.
 
     `once` calls a function on one rank, and gives each rank its result.
     """
     config, vocab_size, step = run.config, run.model_args.vocab_size, run.start.step
     pinned = None if step else run.folder.data_pins()
 
-    def start(saved: SavedState | None) -> Rows:
+    def start(saved: SavedState | None) -> Sequences:
         run.survey = once(
             partial(survey_of, config, run.tokenizer, vocab_size, saved if step else None, pinned)
         )
-        return train_rows(
+        return train_sequences(
             config,
             run.tokenizer,
             run.read_plan,
@@ -235,13 +235,13 @@ def _has_other_data(run: Run, origin: Origin, *, other_content: bool) -> bool:
 def check_data(run: Run) -> list[str]:
     """Raise the data errors that the launch's first rank would, and return its start-up lines."""
     first_rank = {"dp_rank": 0, "dp_world_size": run.dims.dp_replicate * run.dims.dp_shard}
-    with closing(open_rows(run, operator.call, **first_rank)) as rows:
-        next(iter(rows), None)
+    with closing(open_sequences(run, operator.call, **first_rank)) as sequences:
+        next(iter(sequences), None)
         if run.config.validation.enable:
-            validation_rows(
+            validation_sequences(
                 run.config, run.tokenizer, run.survey, vocab_size=run.model_args.vocab_size, **first_rank
             )
-        return [*rows.describe(), *run.survey.warnings, *rows.warnings()]
+        return [*sequences.describe(), *run.survey.warnings, *sequences.warnings()]
 
 
 def _encoder(tokenizer: BaseTokenizer | None, vocab_size: int, survey: Survey, *, has_text: bool) -> Encoder:
