@@ -5,15 +5,19 @@ import shutil
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
+from torchtitan.protocols import StateDictAdapter
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.hub.support import assert_close, logits_of
 from tests.titan.test_config import plan
 from torchtitan_tst.errors import UsageError
+from torchtitan_tst.hosts.titan_toml.fixes.hugging_face import adapt
 from torchtitan_tst.hosts.titan_toml.model.pretrained import generation_settings
 from torchtitan_tst.hub.export import export
 from torchtitan_tst.hub.load import load
+from torchtitan_tst.runs.hf_weights import stored_weights
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 STILL = {"optimizer.lr": 0, "training.steps": 1}
@@ -207,6 +211,35 @@ def test_an_index_that_torchtitan_cannot_read_is_refused_with_a_way_round(save, 
         plan(start["config"])
     run = plan(start["config"], {"model.hf_assets_path": assets / "tokenizer"}).run
     assert run.spec.state_dict_adapter(run.model_args, run.config.model.hf_assets_path)
+
+
+def test_a_pickle_is_read_in_either_format_but_only_for_its_tensors(tmp_path):
+    path = tmp_path / "pytorch_model.bin"
+    torch.save({NORM: torch.ones(2)}, path, _use_new_zipfile_serialization=False)
+    assert stored_weights(tmp_path)[NORM].tolist() == [1, 1]
+    torch.save({NORM: torch.ones(2), "folder": tmp_path}, path)
+    with pytest.raises(UsageError, match="holds more than tensors"):
+        stored_weights(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_users_own_adapter_keeps_its_names_and_its_reader(tmp_path):
+    class OwnNames(StateDictAdapter):
+        to_hf = from_hf = staticmethod(dict)
+
+    class OwnReader(OwnNames):
+        def get_hf_storage_reader(self, path, from_quantized=False):
+            return dcp.FileSystemReader("elsewhere")
+
+    stored = {"norm.weight": torch.rand(3), "model.layers.0.mlp.experts.down_proj": torch.rand(2, 3, 4)}
+    save_file(stored, tmp_path / "model.safetensors")
+    names, reader = (
+        adapt(cls(None, None), None).get_hf_storage_reader(str(tmp_path)) for cls in (OwnNames, OwnReader)
+    )
+    state = {name: torch.zeros_like(weight) for name, weight in stored.items()}
+    dcp.load(state, storage_reader=names, no_dist=True)
+    torch.testing.assert_close(state, stored)
+    assert str(reader.path) == "elsewhere"
 
 
 def test_generation_settings_may_stand_in_the_models_config(save, tmp_path):

@@ -2,10 +2,13 @@
 
 import json
 import shutil
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from transformers import AutoTokenizer
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tests.hub.support import STEPS, run_of
 from tests.titan.test_config import plan
@@ -16,6 +19,7 @@ from torchtitan_tst.hosts.titan_toml.describe import description
 from torchtitan_tst.hub.export import export
 from torchtitan_tst.hub.generate import generate
 from torchtitan_tst.hub.load import load
+from torchtitan_tst.hub.loaded import encode_prompt
 from torchtitan_tst.hub.options import Loading
 from torchtitan_tst.hub.saved_model import SavedModel
 
@@ -134,6 +138,35 @@ def test_a_checkpoint_without_the_record_follows_its_tokenizer_and_mask(train, t
     assert list(SavedModel.open(run).markers.start) == start
     if not masked:
         assert export(run, tmp_path / "out").tokenizer.start == (BOS,)
+
+
+def test_a_text_is_predicted_from_a_training_marker_whatever_bos_the_config_names(stem_export):
+    loaded = load(stem_export, Loading(bos=False))
+    loaded.model.config.bos_token_id = 77
+    assert loaded.token_before_text == BOS
+    loaded.model.config.document_markers["start"] = []
+    assert loaded.token_before_text == EOS
+
+
+def test_a_tokenizer_with_no_marker_and_no_line_break_still_has_a_first_context(stem):
+    words = Tokenizer(models.WordLevel({"[UNK]": 0, "a": 1}, unk_token="[UNK]"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    model = SimpleNamespace(config=SimpleNamespace(document_markers={"start": [], "end": None}))
+    loaded = replace(stem, model=model, tokenizer=PreTrainedTokenizerFast(tokenizer_object=words))
+    assert loaded.token_before_text == 0
+
+
+def test_only_the_ids_in_a_models_generation_settings_change_its_text(stem, stem_export, tmp_path):
+    text = generate(stem, "def f", max_new_tokens=9)
+    first = stem.model(encode_prompt(stem, "def f")).logits[0, -1].argmax().item()
+    path = shutil.copytree(stem_export, tmp_path / "model") / "generation_config.json"
+    settings = {"bad_words_ids": [[first]], "stop_strings": ["x"], "return_dict_in_generate": True}
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+    loaded = load(path.parent)
+    assert generate(loaded, "def f", max_new_tokens=9) == text
+    assert loaded.model.generation_config.stop_strings == ["x"]
+    loaded.model.generation_config.eos_token_id = [EOS, first]
+    assert generate(loaded, "def f", max_new_tokens=9) == generate(stem, "def f", max_new_tokens=1) != text
 
 
 def test_markers_of_a_later_release_are_refused(stem_export, tmp_path):

@@ -17,6 +17,7 @@ from tests.hub.folders import CORPUS, TEXTS, make_model, make_tokenizer, write
 from tests.hub.support import HISTC, IDS, assert_close, logits_of
 from torchtitan_tst import plugin  # noqa: F401
 from torchtitan_tst.data.text.tokenizer_folder import copy_tokenizer, load_encoder
+from torchtitan_tst.errors import UsageError
 from torchtitan_tst.hosts.titan_toml.config import load_config
 from torchtitan_tst.hosts.titan_toml.model.flavors import model_args_for
 from torchtitan_tst.hosts.titan_toml.registry import extended_spec
@@ -32,12 +33,12 @@ def seeds(quick, in_all):
     return [pytest.param(seed, marks=[pytest.mark.slow] if seed >= quick else []) for seed in range(in_all)]
 
 
-def exported(source, out, markers=None, vocab_size=333):
+def exported(source, out, markers=None, vocab_size=333, pretrained=False):
     """By way of a run's copy of the folder."""
     out.mkdir()
     copy_tokenizer(source, copy := out.with_name(f"{out.name}-copy"))
     markers = markers or encoder_markers(load_encoder(copy))
-    write_tokenizer(out, copy, markers, vocab_size=vocab_size, pretrained=False)
+    write_tokenizer(out, copy, markers, vocab_size=vocab_size, pretrained=pretrained)
     return out
 
 
@@ -131,6 +132,51 @@ def test_a_tokenizers_own_code_is_neither_run_nor_needed(assets, tmp_path):
     code = {"tokenizer_class": "MyTokenizer", "auto_map": {"AutoTokenizer": ["mine.MyTokenizer", None]}}
     write(source / "tokenizer_config.json", code | {"eos_token": "<|end|>"})
     assert AutoTokenizer.from_pretrained(exported(source, tmp_path / "out")).eos_token == "<|end|>"
+
+
+@pytest.mark.parametrize("only_vocab", [True, False])
+@pytest.mark.parametrize(("bos", "pretrained"), [("<|begin|>", True), ("<|end|>", True), ("<|end|>", False)])
+def test_a_bos_that_only_the_settings_ask_for_is_kept(assets, tmp_path, only_vocab, bos, pretrained):
+    """As in OPT's folder, which has no tokenizer.json, and DeepSeek's, whose tokenizer.json adds nothing."""
+    (source := tmp_path / "source").mkdir()
+    tokenizer = load_encoder(assets / "tokenizer").tokenizer
+    tokenizer.post_processor = None
+    tokenizer.model.save(str(source)) if only_vocab else tokenizer.save(str(source / "tokenizer.json"))
+    roles = {"bos_token": bos, "eos_token": "<|end|>", "unk_token": "<|end|>"}
+    write(
+        source / "tokenizer_config.json", {"tokenizer_class": "GPT2Tokenizer", "add_bos_token": True, **roles}
+    )
+    ours = AutoTokenizer.from_pretrained(exported(source, tmp_path / "out", pretrained=pretrained))
+    assert ours("def f").input_ids == [tokenizer.token_to_id(bos), *tokenizer.encode("def f").ids]
+    if only_vocab:
+        assert ours("def f").input_ids == AutoTokenizer.from_pretrained(source)("def f").input_ids
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"eos_token": {"content": "<|end|>", "lstrip": False}},
+        {"tokenizer_class": "T5Tokenizer"},  # which is for Unigram vocabularies
+        {"fast_tokenizer_files": ["tokenizer.4.0.0.json"]},
+    ],
+)
+def test_settings_that_train_but_that_transformers_refuses_are_exported(assets, tmp_path, settings):
+    copy_tokenizer(assets / "tokenizer", source := tmp_path / "source")
+    write(source / "tokenizer_config.json", {"bos_token": "<|begin|>", "eos_token": "<|end|>"} | settings)
+    ours = AutoTokenizer.from_pretrained(exported(source, tmp_path / "out"))
+    trained = HuggingFaceTokenizer(str(source)).encode("def f", add_bos=True, add_eos=True)
+    assert [*ours("def f").input_ids, ours.eos_token_id] == trained
+
+
+def test_a_tokenizer_that_lacks_a_training_marker_is_refused_until_it_has_one(assets, tmp_path):
+    copy_tokenizer(assets / "tokenizer", source := tmp_path / "source")
+    with pytest.raises(UsageError, match="has no token 300"):
+        exported(source, tmp_path / "refused", Markers((300,), 1))
+    tokenizer = load_encoder(source).tokenizer
+    tokenizer.add_special_tokens(["<start>"])
+    tokenizer.save(str(source / "tokenizer.json"))
+    ours = AutoTokenizer.from_pretrained(exported(source, tmp_path / "out", Markers((300,), 1)))
+    assert ours("").input_ids == [300]
 
 
 def test_a_token_that_the_model_has_no_row_for_is_left_out(assets, tmp_path, caplog):

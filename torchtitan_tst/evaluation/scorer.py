@@ -19,9 +19,8 @@ class Scorer(HFLM):
     def __init__(self, loaded: Loaded, how: Scoring) -> None:
         tokenizer = loaded.tokenizer
         if not (tokenizer.pad_token or tokenizer.unk_token or tokenizer.eos_token):
-            tokenizer.pad_token_id = (
-                0  # padding is masked, and lm-eval would add a token that has no embedding
-            )
+            # Padding is masked, and lm-eval would add a token that has no embedding.
+            tokenizer.pad_token_id = 0
         super().__init__(
             loaded.model,
             "causal",

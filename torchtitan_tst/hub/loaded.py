@@ -35,14 +35,18 @@ class Loaded:
     @property
     def token_before_text(self) -> int | None:
         """The context from which to predict a text's first token. None leaves it to lm-eval, which takes BOS or EOS."""
-        tokenizer, config = self.tokenizer, self.model.config
-        adds_bos = tokenizer("").input_ids[:1] == [tokenizer.bos_token_id]
-        is_ours = hasattr(config, "document_markers")
-        if is_ours and not adds_bos and config.bos_token_id is not None:
-            return config.bos_token_id  # what came before a document in training, which may be EOS
-        if (is_ours and not adds_bos) or (tokenizer.bos_token is None and tokenizer.eos_token is None):
-            return tokenizer.encode("\n", add_special_tokens=False)[-1]
-        return None
+        tokenizer, markers = self.tokenizer, getattr(self.model.config, "document_markers", None)
+        if tokenizer("").input_ids[:1] == [tokenizer.bos_token_id]:
+            return None
+        if markers is None and (tokenizer.bos_token or tokenizer.eos_token):
+            return None
+        # Not the config's bos_token_id: an imported model's may be only its class's default.
+        if markers and markers["start"]:
+            return markers["start"][-1]
+        if markers and markers["end"] is not None:
+            return markers["end"]
+        line_break = tokenizer.encode("\n", add_special_tokens=False)
+        return line_break[-1] if line_break else 0  # a tokenizer may drop white space
 
     @property
     def cache_report(self) -> str | None:

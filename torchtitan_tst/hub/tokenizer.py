@@ -8,6 +8,7 @@ import json
 import logging
 import shutil
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,13 +31,17 @@ CONFIG = "tokenizer_config.json"
 GENERIC_CLASS = "PreTrainedTokenizerFast"  # a model's own class would rebuild the pipeline that trained
 # Settings that name code, or that an export states afresh.
 REPLACED = (
-    *("tokenizer_class", "auto_map", "processor_class", "name_or_path", "backend", "chat_template"),
-    *(
-        "added_tokens_decoder",
-        "additional_special_tokens",
-        "extra_special_tokens",
-        "model_specific_special_tokens",
-    ),
+    "tokenizer_class",
+    "auto_map",
+    "processor_class",
+    "name_or_path",
+    "backend",
+    "chat_template",
+    "fast_tokenizer_files",
+    "added_tokens_decoder",
+    "additional_special_tokens",
+    "extra_special_tokens",
+    "model_specific_special_tokens",
 )
 # Settings whose default depends on the tokenizer's class.
 FROM_THE_CLASS = ("padding_side", "truncation_side", "clean_up_tokenization_spaces")
@@ -71,6 +76,11 @@ def write_tokenizer(
     """
     theirs = _as_transformers_reads(source)
     backend = _with_added_tokens(load_encoder(source).tokenizer, theirs, vocab_size)
+    if absent := [n for n in (*markers.start, markers.end) if n is not None and not backend.id_to_token(n)]:
+        raise UsageError(
+            f"The tokenizer in {source} has no token {absent[0]}, which marked the training documents. Add a special "
+            "token with that id."
+        )
     vocab = backend.get_vocab()
     roles = {role: token for role, token in theirs.special_tokens_map.items() if token in vocab}
     if markers.end is not None:
@@ -82,6 +92,9 @@ def write_tokenizer(
     ids = {f"{role}_id": vocab.get(roles.get(role, "")) for role in ("bos_token", "eos_token", "pad_token")}
 
     in_source = _leading_markers(theirs)
+    # transformers 5 ignores this setting beside a tokenizer.json, but a model that states it was trained with BOS.
+    if not in_source and read_settings(source).get("add_bos_token") and ids["bos_token_id"] is not None:
+        in_source = (ids["bos_token_id"],)
     start = _start_of_text(markers, in_source, pretrained) if bos is None else ()
     if bos:
         if ids["bos_token_id"] is None:
@@ -111,19 +124,25 @@ def _start_of_text(markers: Markers, in_source: tuple[int, ...], pretrained: boo
 
 
 def _as_transformers_reads(source: Path) -> Any:
-    """It gets a copy with a tokenizer.json, since it reads fewer formats than TorchTitan. No code in `source` runs."""
+    """The tokenizer in `source`, opened by transformers. No code in `source` runs.
+
+    TorchTitan trains with folders that transformers refuses, so it gets a copy in a form that it reads.
+    """
     settings = read_settings(source)
+    settings.pop("fast_tokenizer_files", None)  # TorchTitan reads tokenizer.json, whatever this names
+    for key, value in settings.items():
+        if key.endswith("_token") and isinstance(value, dict):
+            value["__type"] = "AddedToken"
     named = tokenizer_class_from_name(str(settings.get("tokenizer_class")))
-    cls = (
-        named
-        if isinstance(named, type) and issubclass(named, PreTrainedTokenizerFast)
-        else PreTrainedTokenizerFast
-    )
     with tempfile.TemporaryDirectory() as copy:
         copy_tokenizer(source, Path(copy))
         load_pipeline(source).save(f"{copy}/tokenizer.json")
+        write_json(Path(copy, CONFIG), settings)
+        if isinstance(named, type) and issubclass(named, PreTrainedTokenizerFast):
+            with suppress(Exception):  # the class may be one for another kind of vocabulary
+                return named.from_pretrained(copy)
         try:
-            return cls.from_pretrained(copy)
+            return PreTrainedTokenizerFast.from_pretrained(copy)
         except Exception as error:  # `tokenizers` raises plain Exception
             raise UsageError(
                 f"transformers cannot read the tokenizer's files in {source}: {error}"
@@ -208,8 +227,7 @@ def _settings(
     }
     if own_roles:
         settings["model_specific_special_tokens"] = own_roles
-    if hasattr(
-        backend.pre_tokenizer, "add_prefix_space"
-    ):  # transformers 4 overwrites the pipeline's with this one
+    # transformers 4 overwrites the pipeline's add_prefix_space with this one.
+    if hasattr(backend.pre_tokenizer, "add_prefix_space"):
         settings["add_prefix_space"] = backend.pre_tokenizer.add_prefix_space
     return settings

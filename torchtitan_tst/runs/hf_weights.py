@@ -3,6 +3,8 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from pickle import UnpicklingError
+from zipfile import is_zipfile
 
 import torch
 from safetensors.torch import load_file
@@ -35,15 +37,19 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(weight_map.values()))]
 
 
-def read_weights(folder: Path) -> dict[str, Tensor]:
-    """Every weight under its usual name. The files are mapped, so only what is then read takes memory.
+def stored_weights(folder: Path) -> dict[str, Tensor]:
+    """Every weight in those files. They are mapped, so only what is then read takes memory."""
+    return {name: weight for path in weight_files(folder) for name, weight in _read_file(path).items()}
+
+
+def under_usual_names(stored: dict[str, Tensor], folder: Path) -> dict[str, Tensor]:
+    """The weights of `folder` as `save_pretrained` names them by default.
 
     Of a tied embedding and head, a folder may hold either or both. The result has both.
     """
     weights: dict[str, Tensor] = {}
-    for path in weight_files(folder):
-        for name, weight in _read_file(path).items():
-            weights.update(_as_usually_saved(name, weight))
+    for name, weight in stored.items():
+        weights.update(_as_usually_saved(name, weight))
     if HEAD in weights and EMBEDDING not in weights and _says_tied(folder):
         weights[EMBEDDING] = weights[HEAD]
     elif EMBEDDING in weights and HEAD not in weights and _says_tied(folder):
@@ -73,7 +79,10 @@ def _read_file(path: Path) -> dict[str, Tensor]:
     try:
         if path.suffix == ".safetensors":
             return load_file(path)
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        # A file in the format from before torch 1.6 cannot be mapped.
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zipfile(path))
+    except UnpicklingError as error:  # torch's own message advises running the file's code
+        raise UsageError(f"Cannot read {path}: it is damaged, or holds more than tensors.") from error
     except Exception as error:  # a damaged file can raise anything
         raise UsageError(f"Cannot read {path}: {error}") from error
 

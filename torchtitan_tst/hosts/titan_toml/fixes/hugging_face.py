@@ -16,16 +16,18 @@ from torchtitan.protocols import BaseStateDictAdapter
 from torchtitan_tst.hosts.titan_toml.model.architecture import is_tied
 from torchtitan_tst.hosts.titan_toml.run import Run
 from torchtitan_tst.runs.families import family_of_args
-from torchtitan_tst.runs.hf_weights import read_weights, weight_files
+from torchtitan_tst.runs.hf_weights import stored_weights, under_usual_names, weight_files
 from torchtitan_tst.torch_internals import mix_in
 
 
 class _Reader(dcp.FileSystemReader):
-    """Gives each rank its part of the weights that `read_weights` finds."""
+    """Gives each rank its part of the weights in the files that transformers would read."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
-        self.weights = read_weights(folder)
+        # A train spec's own adapter may ask for a weight by the name under which it is stored.
+        stored = stored_weights(folder)
+        self.weights = stored | under_usual_names(stored, folder)
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
         entries: dict[str, Any] = {}
@@ -50,8 +52,10 @@ class _SameFiles(BaseStateDictAdapter):
     """A mixin. torch's reader takes every safetensors file in a folder, in any order, whatever the index says."""
 
     def get_hf_storage_reader(self, path: str, from_quantized: bool = False) -> Any:
-        if from_quantized or not weight_files(Path(path)):
-            return super().get_hf_storage_reader(path, from_quantized)
+        reader = super().get_hf_storage_reader(path, from_quantized)
+        # Any other reader is the adapter's own choice, such as one that dequantizes.
+        if type(reader) is not dcp.HuggingFaceStorageReader or not weight_files(Path(path)):
+            return reader
         return _Reader(Path(path))
 
 

@@ -10,7 +10,14 @@ from torchtitan_tst.data.text.tokenizer_folder import misnumbered_tokens
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.hosts.titan_toml.model.architecture import has_experts
 from torchtitan_tst.runs.families import FAMILY_OF_HF_TYPE, QWEN3
-from torchtitan_tst.runs.hf_weights import EMBEDDING, ENTRY_FILES, HEAD, read_weights, weight_files
+from torchtitan_tst.runs.hf_weights import (
+    EMBEDDING,
+    ENTRY_FILES,
+    HEAD,
+    stored_weights,
+    under_usual_names,
+    weight_files,
+)
 
 UNQUANTIZED = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
@@ -27,7 +34,7 @@ def check_pretrained(folder: Path, config: Any, *, tied: bool) -> None:
             f"{folder} has none of {', '.join(ENTRY_FILES)}. Give the weights one of these names: a variant such "
             "as model.fp16.safetensors is never chosen by itself."
         )
-    weights, shapes = read_weights(folder), _shapes(config)
+    weights, shapes = under_usual_names(stored_weights(folder), folder), _shapes(config)
     for name, shape in shapes.items():
         if name not in weights:
             raise UsageError(f"The weights in {folder} lack {name}, which transformers would leave random.")
