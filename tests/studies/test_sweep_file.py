@@ -18,6 +18,10 @@ def test_settings_survive_being_written(settings):
     assert flatten(tomllib.loads(to_toml(settings))) == settings
 
 
+def test_a_grids_value_that_is_a_table_stays_under_its_key():
+    assert tomllib.loads(to_toml({"a.b": {"c": 1}, "a.d": 2})) == {"a": {"b": {"c": 1}, "d": 2}}
+
+
 def test_variants_cross_with_the_grid_unless_they_set_its_key(sweep_file):
     text = """
     [settings]

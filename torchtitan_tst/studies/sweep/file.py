@@ -124,10 +124,9 @@ def to_toml(settings: Mapping[str, Any]) -> str:
 
 
 def _line(key: str, value: Any) -> str:
-    text = tomlkit.item([value]).as_string()[
-        1:-1
-    ]  # only inside an array does a list of tables stay on one line
-    return f"{tomlkit.key(key.split('.')).as_string()} = {text}\n"
+    array = tomlkit.array()  # only inside an array does a table stay on one line
+    array.append(value)
+    return f"{tomlkit.key(key.split('.')).as_string()} = {array.as_string()[1:-1]}\n"
 
 
 def _settings(table: dict[str, Any]) -> Settings:
