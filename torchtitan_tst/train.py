@@ -8,6 +8,7 @@ from dataclasses import replace
 from torchtitan_tst.errors import UsageError, exit_with
 from torchtitan_tst.runs import stop
 from torchtitan_tst.runs.ending import ENDING_FILE
+from torchtitan_tst.runs.folder import RunFolder
 
 
 def main(args: list[str]) -> None:
@@ -36,22 +37,22 @@ def main(args: list[str]) -> None:
     if is_first:
         ending.tell_launcher()
     if ending.scoring and ENDING_FILE not in os.environ:
-        _score_under_torchrun(ending.scoring)
+        _score_under_torchrun(ending.scoring, run_folder(config))
 
 
-def _score_under_torchrun(command: list[str]) -> None:
-    """The other ranks exit meanwhile. Other machines cannot: torchrun keeps them until this rank has ended."""
+def _score_under_torchrun(command: list[str], folder: RunFolder) -> None:
+    """The other ranks exit meanwhile. torchrun would keep other machines waiting for this one, so then it exits too."""
     import torch
 
     from torchtitan_tst.evaluation import after_training
 
-    if os.environ.get("WORLD_SIZE") != os.environ.get("LOCAL_WORLD_SIZE"):
-        after_training.say_unscored(command, "torchrun would keep the other machines waiting for them")
-    elif stop.signalled.is_set():
+    gc.collect()  # the trainer still holds the device's memory
+    torch.cuda.empty_cache()
+    if stop.signalled.is_set():
         after_training.say_unscored(command, "it was asked to stop")
+    elif os.environ.get("WORLD_SIZE") != os.environ.get("LOCAL_WORLD_SIZE"):
+        after_training.score_in_background(command, folder)
     else:
-        gc.collect()  # the trainer still holds the device's memory
-        torch.cuda.empty_cache()
         after_training.score(command)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.hub.support import write_split
-from tests.runs import Result, flags, free_port, wait_until
+from tests.runs import TORCHRUN, Result, flags, free_port, wait_until
 from tests.test_commands import tst
 from torchtitan_tst.cli import eval as eval_command
 from torchtitan_tst.evaluation.after_training import scoring_command
@@ -57,9 +57,14 @@ def test_under_torchrun_a_failure_is_a_warning_with_the_command(train, tmp_path)
 
 
 @pytest.mark.slow
-def test_torchrun_on_several_machines_leaves_the_scoring_to_the_user(train, tmp_path):
-    run = train(scored_on(tmp_path, QUESTION), nproc=2, env={"LOCAL_WORLD_SIZE": "1"})
-    assert "would keep the other machines waiting" in run.log and not (run.folder / "eval").exists()
+def test_torchrun_on_several_machines_ends_on_all_and_the_scores_follow(train, tmp_path):
+    args = ["-m", "torchtitan_tst.train", *train.args(tmp_path / "run", scored_on(tmp_path, QUESTION))]
+    torchrun = [*TORCHRUN, "--nnodes=2", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
+    with subprocess.Popen([*torchrun, "--node-rank=1", *args]) as second:
+        shown = subprocess.check_output([*torchrun, "--node-rank=0", *args], text=True)
+    scores = tmp_path / "run/eval/step-6.json"
+    assert second.returncode == 0 and "scores it in the background" in shown and not scores.exists()
+    wait_until(lambda: scores.exists() and "piqa" in (tmp_path / "run/scoring.log").read_text(), 300)
 
 
 @pytest.mark.slow

@@ -17,6 +17,8 @@ from torchtitan_tst.runs.folder import RunFolder
 if TYPE_CHECKING:  # it imports torch, and a launcher must be listening for signals sooner than that
     from torchtitan_tst.runs.sections import Evaluation
 
+BACKGROUND_LOG = "scoring.log"
+
 
 def check(section: "Evaluation") -> None:
     """A misspelled task should not wait for the end of the run."""
@@ -45,8 +47,7 @@ def score(command: list[str], seconds: float | None = None) -> None:
     """Run `scoring_command`'s command until it ends, a signal comes or `seconds` pass. A failure is only reported."""
     print(f"The run has finished and is saved. Scoring it: {shlex.join(command)}", flush=True)
     process = subprocess.Popen(
-        [sys.executable, "-m", "torchtitan_tst", *command[1:]],
-        preexec_fn=lambda: stop.signal_when_parent_dies(signal.SIGKILL),
+        _in_this_python(command), preexec_fn=lambda: stop.signal_when_parent_dies(signal.SIGKILL)
     )
     signals = [number for number in stop.SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
     with process, stop.handling(signals, lambda *args: process.terminate()):
@@ -57,6 +58,32 @@ def score(command: list[str], seconds: float | None = None) -> None:
         except subprocess.TimeoutExpired:
             process.kill()
             say_unscored(command, "the job's time ran out")
+
+
+def score_in_background(command: list[str], folder: RunFolder) -> None:
+    """Start `scoring_command`'s command as a process that outlives this one and its torchrun."""
+    log = folder.path / BACKGROUND_LOG
+    try:
+        with log.open("ab") as output:
+            process = subprocess.Popen(
+                _in_this_python(command),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+    except OSError as error:
+        say_unscored(command, f"scoring could not start ({error})")
+        return
+    print(
+        f"The run has finished and is saved. Process {process.pid} scores it in the background, and logs to {log}. "
+        f"A scheduler may end that process with the job. Then, to score it:\n  {shlex.join(command)}",
+        flush=True,
+    )
+
+
+def _in_this_python(command: list[str]) -> list[str]:
+    return [sys.executable, "-m", "torchtitan_tst", *command[1:]]
 
 
 def say_unscored(command: list[str], why: str) -> None:
