@@ -11,7 +11,7 @@ from tests.runs import ROOT
 from torchtitan_tst.cli import slurm as command
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.runs.batch_job import seconds_until_stop
-from torchtitan_tst.runs.slurm import JobStatus, parse_duration
+from torchtitan_tst.runs.slurm import JobStatus, job_name, parse_duration
 from torchtitan_tst.studies.slurm import run_task, share_out, write_array
 from torchtitan_tst.studies.sweep.queue import Job
 
@@ -42,6 +42,13 @@ def test_squeues_times(text, seconds):
 def test_when_a_job_stops(limit, left, warned, seconds):
     assert seconds_until_stop(JobStatus(limit, left, True, preempted=False), warned=warned) == seconds
     assert seconds_until_stop(JobStatus(limit, left, True, preempted=True), warned=warned) == 0
+
+
+@pytest.mark.parametrize(("array", "name"), [("17", "17_3"), ("12", "17")])
+def test_a_job_names_only_itself(monkeypatch, array, name):
+    for variable, value in {"JOB_ID": "17", "ARRAY_JOB_ID": array, "ARRAY_TASK_ID": "3"}.items():
+        monkeypatch.setenv(f"SLURM_{variable}", value)
+    assert job_name() == name
 
 
 @given(st.lists(st.lists(st.integers(1, 100), min_size=1, max_size=3), min_size=1), st.integers(0, 6))

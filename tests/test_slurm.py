@@ -9,7 +9,7 @@ import pytest
 
 from tests.lifecycle.test_scoring import BROKEN, QUESTION, scored_on
 from tests.runs import ROOT, Result, flags
-from tests.slurm_cluster import cluster, slurm  # noqa: F401
+from tests.slurm_cluster import Job, cluster, slurm  # noqa: F401
 
 # ruff: noqa: F811
 pytestmark = pytest.mark.slurm
@@ -199,6 +199,19 @@ def test_one_task_of_an_array_stops_and_requeues_only_itself(slurm, tiny_config,
     assert (other["JobState"], other["Restarts"], Result(tmp_path / "0/run").saved) == ("RUNNING", "0", [3])
 
 
+@pytest.mark.parametrize("kind", ["run", "sweep"])
+def test_a_job_submitted_from_another_jobs_step_requeues_itself(slurm, sweep, tiny_config, tmp_path, kind):
+    args = sweep("") if kind == "sweep" else [SCRIPT, tiny_config, *flags({"job.dump_folder": RUN, **PAUSE})]
+    sbatch = shlex.join(map(str, ["srun", "sbatch", "--parsable", "--output=%j.log", *args]))
+    parent = slurm.submit(tmp_path, "--array=1", "--wrap", f"{sbatch} > submitted").task(1)
+    parent.assert_ends("COMPLETED")
+    job = Job(slurm, (tmp_path / "submitted").read_text().strip(), tmp_path)
+    job.wait_until((tmp_path / "paused").exists)
+    job.warn()
+    job.assert_ends("COMPLETED", restarts=1)
+    assert [Result(path.parent).saved for path in tmp_path.glob("**/checkpoint")] == [[3, 4, 6]]
+
+
 def test_two_nodes_train_and_one_is_given_back_before_scoring(slurm, submit, run, train, tmp_path):
     job = submit(scored_on(tmp_path, QUESTION), "--nodes=2", env=slurm.timing_out(tmp_path, "scontrol"))
     job.wait_until(lambda: "Scoring it" in job.log)
@@ -214,6 +227,12 @@ def test_a_run_whose_scoring_fails_has_still_completed(submit, run, tmp_path):
     job = submit(scored_on(tmp_path, BROKEN))
     job.assert_ends("COMPLETED")
     assert "it has no scores" in job.log and f"tst eval {shlex.quote(str(run.folder))}" in job.log
+
+
+def test_no_score_leaves_the_scoring_for_later(slurm, tiny_config, run, tmp_path):
+    args = flags({"job.dump_folder": RUN, **scored_on(tmp_path, QUESTION)})
+    slurm.submit(tmp_path, SCRIPT, tiny_config, *args, "--no-score").assert_ends("COMPLETED")
+    assert run.saved == [3, 6] and not (run.folder / "eval").exists()
 
 
 def test_a_sweeps_printed_command_gets_cores_fits_the_cluster_and_survives_preemption(

@@ -10,7 +10,6 @@ import tyro
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.evaluation import after_training
 from torchtitan_tst.runs import slurm
-from torchtitan_tst.runs.allocation import in_allocation
 from torchtitan_tst.runs.batch_job import BatchJob
 
 
@@ -24,6 +23,9 @@ class Slurm:
     script: tyro.conf.FlagCreatePairsOff[bool] = False
     """Print the batch script to give to sbatch, and train nothing."""
 
+    score: bool = True
+    """Carry out [evaluation] when the run has finished, after giving back all nodes but one."""
+
 
 def main(args: list[str]) -> None:
     """Print the batch script, or act as its body."""
@@ -31,7 +33,7 @@ def main(args: list[str]) -> None:
     if options.script:
         print(slurm.SCRIPT.read_text(), end="")
         return
-    if options.config is None or not in_allocation():
+    if options.config is None or not slurm.in_job():
         raise UsageError(
             "Write the batch script with `tst slurm --script > slurm.sbatch`, and then submit "
             "`sbatch slurm.sbatch run.toml`."
@@ -41,15 +43,14 @@ def main(args: list[str]) -> None:
     if slurm.node_count() > 1:
         train += [f"--nnodes={slurm.node_count()}", f"--master={slurm.meeting_point()}"]
     code, ending = job.run(train)
-    if ending and ending.scoring:
+    if options.score and ending and ending.scoring:
         _score(job, ending.scoring)
     sys.exit(code)
 
 
 def _score(job: BatchJob, command: list[str]) -> None:
-    signal.signal(
-        signal.SIGUSR1, signal.SIG_IGN
-    )  # scoring has nothing to save, so it goes on after a warning
+    # Scoring has nothing to save, so it goes on after a warning.
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     if job.cancelled:
         after_training.say_unscored(command, "the job was cancelled")
     elif not slurm.release_other_nodes():

@@ -17,7 +17,7 @@ FIRST_SPECIAL_STEP = 0xFFFFFFF0  # SLURM numbers the batch script's and salloc's
 def in_allocation() -> bool:
     """Whether this is a batch script or salloc's shell. Inside srun, a task has only its own machine."""
     step = int(os.environ.get("SLURM_STEP_ID", -1))
-    return "SLURM_JOB_NODELIST" in os.environ and not 0 <= step < FIRST_SPECIAL_STEP
+    return slurm.in_job() and not 0 <= step < FIRST_SPECIAL_STEP
 
 
 def interrupt_on_signals() -> None:

@@ -45,6 +45,7 @@ class BatchJob:
     """It takes over this process's signals."""
 
     def __init__(self) -> None:
+        slurm.forget_submitters_step()
         self.warned = self.cancelled = self.out_of_time = False
         self.status: slurm.JobStatus | None = None  # the latest that SLURM gave
         signal.signal(signal.SIGUSR1, lambda *args: setattr(self, "warned", True))
@@ -80,7 +81,7 @@ class BatchJob:
         for attempt in range(slurm.ATTEMPTS):
             time.sleep(attempt * slurm.MAX_PAUSE_SECONDS)
             # `scancel --full` signals our whole process group, and on SIGTERM srun kills its step unsaved.
-            step = subprocess.Popen(srun, env=environment, process_group=0)
+            step = subprocess.Popen(srun, env=environment, stdin=subprocess.DEVNULL, process_group=0)
             self._wait_for_stop(step)
             stop_file.touch()
             if step.wait() in (0, *KILLED) or began.exists() or self.cancelled:

@@ -28,11 +28,27 @@ class JobStatus:
     preempted: bool
 
 
+def in_job() -> bool:
+    """Whether this process belongs to a SLURM job."""
+    return "SLURM_JOB_NODELIST" in os.environ
+
+
 def job_name() -> str:
-    """This job, as in 17 or 17_3. One task of an array has the array's own id, which would name all its tasks."""
-    if "SLURM_ARRAY_JOB_ID" in os.environ:
-        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
-    return os.environ["SLURM_JOB_ID"]
+    """This job's id. One task of an array has the array's own, which names all its tasks, and so is written 17_3.
+
+    An array id that differs may be that of the job which submitted this one: sbatch hands on its caller's variables.
+    """
+    job = os.environ["SLURM_JOB_ID"]
+    if os.environ.get("SLURM_ARRAY_JOB_ID") == job:
+        return f"{job}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    return job
+
+
+def forget_submitters_step() -> None:
+    """Call it in a batch script. One that was submitted from an srun shell has that shell's step and its cores."""
+    if os.environ.pop("SLURM_STEP_ID", None) is not None:
+        for name in [name for name in os.environ if name.startswith("SLURM_CPU_BIND")]:
+            del os.environ[name]
 
 
 def node_count() -> int:

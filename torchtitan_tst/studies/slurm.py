@@ -11,9 +11,8 @@ from pathlib import Path
 from torchtitan_tst.errors import UsageError, refuse_newer_format
 from torchtitan_tst.files import write_whole
 from torchtitan_tst.runs import slurm
-from torchtitan_tst.runs.allocation import in_allocation
 from torchtitan_tst.runs.batch_job import BatchJob
-from torchtitan_tst.runs.ending import Ending
+from torchtitan_tst.runs.ending import ENDING_FILE, Ending
 from torchtitan_tst.studies.sweep.queue import Job, Queue
 
 VERSION = 1
@@ -67,6 +66,7 @@ def _script(tasks: int, nproc: int, plan: Path) -> bytes:
     """The package's batch script, asking for part of one node in place of whole nodes, and running the plan."""
     shebang, *lines, _ = slurm.SCRIPT.read_text().splitlines()
     replaced = ("# ", "#SBATCH --job-name", "#SBATCH --exclusive", "#SBATCH --mem")
+    task = '"$SLURM_ARRAY_TASK_ID"' if tasks > 1 else "0"
     script = [
         shebang,
         "# Written by `tst sweep --slurm`. Flags given to sbatch replace those below.",
@@ -76,7 +76,7 @@ def _script(tasks: int, nproc: int, plan: Path) -> bytes:
         f"#SBATCH --cpus-per-task={CORES_PER_RANK * nproc}",
         *(line for line in lines if not line.startswith(replaced)),
         shlex.join(["cd", os.getcwd()]),
-        shlex.join(["exec", sys.executable, "-m", MODULE, str(plan)]) + ' "${SLURM_ARRAY_TASK_ID:-0}"',
+        shlex.join(["exec", sys.executable, "-m", MODULE, str(plan)]) + f" {task}",
     ]
     return os.fsencode("\n".join(script) + "\n")
 
@@ -88,7 +88,7 @@ def run_task(path: Path, task: int) -> int:
     """
     plan = json.loads(path.read_bytes())
     refuse_newer_format(path, plan["version"], VERSION)
-    if in_allocation():
+    if slurm.in_job() and ENDING_FILE not in os.environ:  # which `BatchJob` names for its step
         code, _ = BatchJob().run([sys.executable, "-m", MODULE, str(path), str(task)])
         return code
     jobs = [Job(**job) for job in plan["tasks"][task]]
