@@ -227,5 +227,5 @@ class Trainer:
         """The one message with which a run is refused."""
         result = self.start(settings, **how).wait()
         assert result.code == 1 and "Traceback" not in result.log, result.log[-6000:]
-        assert 1 <= result.log.count("error: ") <= how.get("nproc", 1)  # torchrun shows each rank's
+        assert result.log.count("error: ") == 1
         return result.log.split("error: ")[1]

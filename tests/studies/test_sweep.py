@@ -197,10 +197,10 @@ def test_a_sweep_keeps_to_its_data_when_the_folder_is_extended(plan, train, asse
 
 
 def test_text_of_the_same_name_and_size_is_other_data(plan, assets, tmp_path):
-    for name, word in ("one", "self"), ("other", "this"):
+    for name, word in ("one", "a"), ("other", "b"):
         (tmp_path / name).mkdir()
         (tmp_path / name / "a.jsonl").write_text(
-            (assets / "held-out-text/text.jsonl").read_text().replace("the ", word)
+            (assets / "held-out-text/text.jsonl").read_text().replace("i", word)
         )
     assert (
         len(plan(f"baseline = false\n[grid]\ndata.train = [['{tmp_path}/one'], ['{tmp_path}/other']]")) == 2

@@ -16,9 +16,9 @@ def download(name: str, patterns: Sequence[str], what: str) -> Path:
         return folder
     from huggingface_hub import snapshot_download
 
+    commit = folder.name if folder else None  # a machine with a cache of its own must get the same one
     try:
-        # A machine with a cache of its own must get the same commit, after which the folder is named.
-        folder = Path(snapshot_download(name, revision=folder and folder.name, allow_patterns=list(patterns)))
+        folder = Path(snapshot_download(name, revision=commit, allow_patterns=list(patterns)))
     except Exception as error:  # The hub client's errors have no common base.
         raise UsageError(f"{what} is not a folder, and the hub did not give it: {error}") from error
     fetched[key] = folder, [file for file in folder.rglob("*") if file.is_file()]
