@@ -2,6 +2,7 @@
 
 import errno
 import os
+import threading
 import time
 from itertools import count
 
@@ -11,6 +12,7 @@ import pytest
 from tests.data.support import folder_tokens, job, open_sequences, run, same, stock_tokens
 from torchtitan_tst.data import retry
 from torchtitan_tst.data.loading.plan import ReadPlan
+from torchtitan_tst.data.spread import map_files
 from torchtitan_tst.data.tokenize import tokenize
 from torchtitan_tst.errors import UsageError
 
@@ -65,3 +67,12 @@ def test_a_lasting_error_is_not_retried_and_closing_ends_a_wait(
     with pytest.raises(UsageError, match="Permission denied"):
         denied.has_next_step(100)
     assert time.monotonic() - start < 100
+
+
+def test_files_that_are_slow_to_answer_are_asked_on_several_threads_and_stay_in_order():
+    def slow(number):
+        time.sleep(0.001)
+        return number, threading.get_ident()
+
+    numbers, threads = zip(*map_files(slow, range(200)), strict=True)
+    assert numbers == tuple(range(200)) and len(set(threads)) > 1

@@ -1,15 +1,17 @@
 """Identify many files quickly: by a few of them spread over the list, or by all of them on several threads."""
 
 import json
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 U = TypeVar("U")
 
-_THREADS, _PER_JOB = 16, 32
+_THREADS, _PER_JOB = 16, 16
 
 
 def digest(value: Any) -> str:
@@ -24,13 +26,17 @@ def spread(items: Sequence[T], most: int) -> list[T]:
 
 
 def map_files(function: Callable[[T], U], items: Sequence[T]) -> Iterator[U]:
-    """`map`, in order, for calls that mostly wait for a file server."""
-    if len(items) <= _PER_JOB:
-        yield from map(function, items)
-        return
+    """`map`, in order. Threads are used only while the calls mostly wait, as for a file server: they slow others."""
+
+    def run(job: Sequence[T]) -> list[U]:
+        return [function(item) for item in job]
+
+    jobs = (items[start : start + _PER_JOB] for start in range(0, len(items), _PER_JOB))
     with ThreadPoolExecutor(_THREADS, "files") as pool:
-        for start in range(0, len(items), _THREADS * _PER_JOB):  # which bounds the results that are held
-            window = items[start : start + _THREADS * _PER_JOB]
-            jobs = [window[first : first + _PER_JOB] for first in range(0, len(window), _PER_JOB)]
-            for results in pool.map(lambda job: [*map(function, job)], jobs):
-                yield from results
+        for job in jobs:
+            began, worked = time.perf_counter(), time.thread_time()
+            results = run(job)
+            mostly_waited = time.perf_counter() - began > 4 * (time.thread_time() - worked)
+            yield from results
+            if mostly_waited:
+                yield from chain.from_iterable(pool.map(run, islice(jobs, 4 * _THREADS)))
