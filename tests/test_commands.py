@@ -66,6 +66,7 @@ def test_demo_when_installed_outside_the_checkout(tmp_path, source):
     run(*pip, "install", "--no-deps", "--target", tmp_path / "site", package)
     python = ["env", f"PYTHONPATH={tmp_path / 'site'}", sys.executable]
     assert str(tmp_path) in run(*python, "-c", "import torchtitan_tst as t; print(t.__file__)", cwd=tmp_path)
+    assert (tmp_path / "site/torchtitan_tst/studies/report/page.html.jinja").is_file()
     script = run(*python, tmp_path / "site/bin/tst", "slurm", "--script", cwd=tmp_path)
     assert script == (ROOT / "launch/slurm.sbatch").read_text()
     check_demo(

@@ -100,6 +100,7 @@ def test_a_run_keeps_its_data_while_the_folder_is_extended_and_after(
     saved = checkpoint(tmp_path / "3", run(config, stock_tokenizer, PLAN, 3)[1])
     with pytest.raises(KeyboardInterrupt):
         tokenize([text_folder], bpe_folder, out, shard_tokens=100, progress=interrupt_after(3000))
+    tokenize([text_folder], bpe_folder, out, max_tokens=2000)  # as a script does before it trains
     assert same(run(config, stock_tokenizer, PLAN, 8)[0], unbroken)
     batches, state = run(config, stock_tokenizer, PLAN, 5, step=3, saved=saved)
     whole = tokenize([text_folder], bpe_folder, out)[0].tokens

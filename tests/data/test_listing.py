@@ -39,6 +39,8 @@ def found(folder, entry="", training=True):
         (["data/train-00000-of-00001.parquet"], ["data/test-00000-of-00001.parquet"]),
         (["contest.jsonl", "part-0.jsonl", "train_valid.jsonl"], ["Held-Out/0.jsonl", "dev1.jsonl"]),
         (["books.jsonl", "c4-train.0.json"], ["books-val.jsonl", "c4-validation.0.json"]),
+        (["train-00000-of-00001-2a1df75c6bce91ab.parquet"], ["test-00000-of-00001-8c7c51afc6d45980.parquet"]),
+        (["train/part-0.json"], ["test/wiki_eval.jsonl", "validation/c4-validation.json"]),
         (["test-suites/train.jsonl"], ["test-suites/val.jsonl"]),
         (["fineweb_train_000001.bin"], ["fineweb_val_000000.bin"]),
         (["wiki.train.txt"], ["wiki.test.txt"]),

@@ -269,7 +269,9 @@ def test_an_edit_that_keeps_the_size_is_noticed_wherever_it_is(documents, bpe_fo
 
 
 @pytest.mark.parametrize("tasks", [1, 2], ids=["finished", "unfinished"])
-@pytest.mark.parametrize("lost", ["tokens/part-00000-0001.bin", "tokens/part-00002-0000.idx", "tokens-val/*"])
+@pytest.mark.parametrize(
+    "lost", ["tokens/part-00000-0001.bin", "tokens/part-00002-0000.idx", "tokens-val/*", "tokens"]
+)
 def test_deleted_shards_are_made_again(text_folder, bpe_folder, out, tmp_path, tasks, lost):
     options = {"shard_tokens": 1000, "validation_fraction": 0.2}
     tokenize([text_folder], bpe_folder, tmp_path / "whole", **options)

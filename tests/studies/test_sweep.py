@@ -13,7 +13,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.runs import Result, wait_until
-from torchtitan_tst.data.pins import Pins
 from torchtitan_tst.data.tokenize import tokenize
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.studies.report.outcome import read_outcome, read_outcomes
@@ -191,8 +190,7 @@ def test_a_sweep_keeps_to_its_data_when_the_folder_is_extended(plan, train, asse
     run_job(train, first)
     tokenize(*arguments)
     assert plan(sweep)[0].is_finished() and plan(sweep)[1] == second
-    second.run_folder.keep_data_pins(Pins(**plan(sweep)[1].pins))  # as the queue does
-    run_job(train, second)
+    train(config=plan(sweep)[1].write_files(), folder=second.path)
     assert all(job.is_finished() for job in plan(sweep))
 
 

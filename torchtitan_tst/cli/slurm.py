@@ -1,5 +1,6 @@
 """`tst slurm --script > slurm.sbatch`, and the `tst slurm run.toml [flags]` that this script runs."""
 
+import os
 import signal
 import sys
 from dataclasses import dataclass
@@ -33,7 +34,10 @@ def main(args: list[str]) -> None:
     if options.script:
         print(slurm.SCRIPT.read_text(), end="")
         return
-    if options.config is None or not slurm.in_job():
+    is_one_of_several = (
+        int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+    )  # each would start the run on all nodes
+    if options.config is None or not slurm.in_job() or is_one_of_several:
         raise UsageError(
             "Write the batch script with `tst slurm --script > slurm.sbatch`, and then submit "
             "`sbatch slurm.sbatch run.toml`."

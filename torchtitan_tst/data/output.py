@@ -75,10 +75,10 @@ class Output:
         ]
         return all(manifests) and all(map_files(lambda shard: is_whole(*shard), shards))
 
-    def end_extension(self) -> None:
-        """Remove the mark which says that shards are being added."""
-        for folder in self.job.folders:
-            if (folder / EXTENDING).exists():  # a finished folder may be read-only
+    def end_extension(self, manifests: Sequence[Manifest]) -> None:
+        """Remove the mark which says that shards are being added, unless an extension has yet to list some."""
+        for folder, manifest in zip(self.job.folders, manifests, strict=True):
+            if (folder / EXTENDING).exists() and not _unlisted(folder, manifest):
                 (folder / EXTENDING).unlink(missing_ok=True)
 
     def claim(
@@ -87,15 +87,18 @@ class Output:
         """Mark the folders as being written, unless that would overwrite someone's tokens or tokenizer."""
         known = {shard["name"] for receipt in receipts if receipt for shard in receipt.shards}
         for folder, manifest in zip(self.job.folders, manifests, strict=True):
-            if manifest and not manifest.shards.keys() <= known:
+            if manifest is None or not self.job.has_manifest:
+                continue  # without its training side, the job starts over
+            if not manifest.shards.keys() <= known:
                 raise UsageError(
                     f"{folder} cannot be extended or repaired without its job's hidden folder {PROGRESS}, "
                     "which says how far each file was read. Copy that too, or choose another folder."
                 )
-            if manifest and extends:
-                added = [path for path in folder.glob("part-*.bin") if path.name not in manifest.shards]
-                if added and not (folder / EXTENDING).exists() and read_manifest(folder) == manifest:
-                    raise UsageError(f"{added[0]} was added to {folder}. Move it to a folder of its own.")
+            added = (
+                [path for path in _unlisted(folder, manifest) if path.name not in known] if extends else []
+            )
+            if added and not (folder / EXTENDING).exists() and read_manifest(folder) == manifest:
+                raise UsageError(f"{added[0]} was added to {folder}. Move it to a folder of its own.")
         for folder in self.job.folders:
             # Look for shards first: another task may be starting at this moment, and marks before it writes.
             has_shards, saved = _has_shards(folder), _read_record(folder)
@@ -153,7 +156,7 @@ class Output:
                 revisions=self.pins.revisions,
             )
             manifests.append(self._publish(job.folders[side], manifest))
-        self.end_extension()
+        self.end_extension(manifests[::-1])
         return manifests[::-1]
 
     def _publish(self, folder: Path, manifest: Manifest) -> Manifest:
@@ -216,6 +219,10 @@ def _read_record(folder: Path) -> dict[str, Any]:
     record = json.loads(path.read_bytes()) if path.exists() else {}
     refuse_newer_format(path, record.get("version", 1), VERSION)
     return record
+
+
+def _unlisted(folder: Path, manifest: Manifest) -> list[Path]:
+    return [path for path in folder.glob("part-*.bin") if path.name not in manifest.shards]
 
 
 def _has_shards(folder: Path) -> bool:

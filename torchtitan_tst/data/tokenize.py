@@ -14,7 +14,7 @@ from torchtitan_tst.data.output import Output, pins_of
 from torchtitan_tst.data.parts import Advance, Job, Part, changed_input, lost_shards, split_into_parts
 from torchtitan_tst.data.pins import Pins
 from torchtitan_tst.data.receipts import Receipt
-from torchtitan_tst.data.shards.manifest import PROGRESS, Manifest, read_manifest
+from torchtitan_tst.data.shards.manifest import EXTENDING, PROGRESS, Manifest, read_manifest
 from torchtitan_tst.data.spread import map_files
 from torchtitan_tst.data.text.encoder import Encoder
 from torchtitan_tst.data.text.files import Listing, find_text, split_warnings
@@ -94,8 +94,12 @@ def tokenize(
         if has_enough and output.is_intact(manifests):
             if not all(map_files(partial(_is_unchanged, receipts), mine)):
                 raise changed_input(folders[0])
-            output.end_extension()
-            return [manifest for manifest in manifests if manifest]
+            output.end_extension(intact := [manifest for manifest in manifests if manifest])
+            return intact
+        if has_enough and (folders[0] / EXTENDING).exists():
+            raise UsageError(
+                f"{out} has lost shards, and is being extended. Repeat the command that extends it."
+            )
         output.claim(manifests, receipts, extends=job.has_manifest and not has_enough)
         advance = _reporting(progress, sum(part.work for part in mine))
         if min(processes, len(mine)) > 1:

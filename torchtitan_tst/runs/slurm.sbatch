@@ -12,4 +12,5 @@
 #SBATCH --open-mode=append
 set -euo pipefail
 trap '' USR1  # or a warning that comes while Python starts would kill it
+unset SLURM_STEP_NUM_TASKS  # a job submitted from an srun shell has inherited it
 exec tst slurm "$@"

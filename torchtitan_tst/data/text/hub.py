@@ -67,10 +67,11 @@ def _cached_listing(repository: str, commit: str, config: str, split: str) -> li
 
     folder = cached_assets_path("torchtitan-tst", subfolder="listings-v1")
     path = folder / f"{digest([repository, commit, config, split])}.json"
-    with taking_turns(path.with_suffix(".lock")):
-        if not path.exists():
-            files = retrying(repository, partial(_listing, repository, commit, config, split))
-            write_json(path, [astuple(file) for file in files])
+    if not path.exists():  # reading it needs no lock, and so no right to write
+        with taking_turns(path.with_suffix(".lock")):
+            if not path.exists():
+                files = retrying(repository, partial(_listing, repository, commit, config, split))
+                write_json(path, [astuple(file) for file in files])
     return [TextFile(*file) for file in json.loads(path.read_bytes())]
 
 

@@ -70,6 +70,15 @@ class Job:
         """Whether it can branch now."""
         return bool(self.origin) and is_complete(Path(self.origin))
 
+    def write_files(self) -> Path:
+        """Put in its folder all that `tst train` needs, and return the TOML file."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        write_whole(
+            self.path / RUN_FILE, self.config().encode()
+        )  # first, since it marks the folder as a sweep's
+        self.run_folder.keep_data_pins(Pins(**self.pins))
+        return self.path / RUN_FILE
+
     def config(self) -> str:
         """Its TOML file. Once a run has a checkpoint, it no longer matters where it could branch from."""
         return self.branched if self.has_origin() and not self.run_folder.saved_steps() else self.alone
@@ -147,9 +156,7 @@ class Queue:
             self.waiting.remove(job)
             if job.is_finished():
                 return
-            job.run_folder.keep_data_pins(Pins(**job.pins))
-            file = job.path / RUN_FILE
-            write_whole(file, job.config().encode())
+            file = job.write_files()
             command = [sys.executable, "-m", "torchtitan_tst", "train", str(file), f"--nproc={self.nproc}"]
             files = {name: Path(tempfile.mkdtemp(dir=scratch), name) for name in (ERROR_FILE, ENDING_FILE)}
             with (job.path / LOG_FILE).open("ab") as log:

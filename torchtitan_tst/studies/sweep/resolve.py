@@ -56,17 +56,15 @@ def resolve(sweep: SweepFile, flags: list[str], ranks: int, out: Path) -> list[S
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "run.toml")
         begun = _begun(out)
-        if begun:
-            RunFolder(file.parent / "run").keep_data_pins(_pins_of(begun.values()))
         base = without(changed(sweep.base, _overrides(sweep, flags, file)), RESERVED)
         distinct: list[SweepRun] = []
         for name, settings in _wanted(sweep, base):
-            _add(distinct, _check(name, settings, ranks, file))
+            _add(distinct, _check(name, settings, ranks, file, begun))
         baselines = [item for run in distinct for item in _baselines(sweep, run)]
         unique = {repr(sorted(settings.items())): (name, settings) for name, settings in reversed(baselines)}
         check_size(len(unique) * max(len(sweep.seeds), 1))
         for name, settings in reversed(unique.values()):
-            _add(distinct, _check(name, settings, ranks, file))
+            _add(distinct, _check(name, settings, ranks, file, begun))
     seeds: list[int | None] = [*sweep.seeds] or [None]
     check_size(len(distinct) * len(seeds))
     return _placed([_seeded(run, seed) for seed in seeds for run in distinct], begun, out)
@@ -103,7 +101,13 @@ def _baselines(sweep: SweepFile, run: SweepRun) -> Iterator[tuple[str, Settings]
         yield f"baseline-steps={length}", without(run.settings, METHODS) | {STEPS: length, **scaled}
 
 
-def _check(name: str, settings: Settings, ranks: int, file: Path) -> SweepRun:
+def _check(
+    name: str, settings: Settings, ranks: int, file: Path, begun: dict[str, dict[str, Any]]
+) -> SweepRun:
+    if begun:
+        RunFolder(file.parent / "run").keep_data_pins(
+            _pins_of(begun.values(), settings.get("data.train", []))
+        )
     try:
         _refuse_stray_lists(settings)
         file.write_text(to_toml({**settings, "job.dump_folder": str(file.parent / "run")}), "utf-8")
@@ -165,14 +169,16 @@ def _begun(out: Path) -> dict[str, dict[str, Any]]:
     return {file.parent.name: Description.read(file).values for file in described if file.exists()}
 
 
-def _pins_of(configs: Iterable[dict[str, Any]]) -> Pins:
+def _pins_of(configs: Iterable[dict[str, Any]], train: object) -> Pins:
     """A folder's runs are compared, so all read the data as its first ones did, however it has grown since."""
     merged = Pins()
     for config in configs:
         pins = Pins(**config["fingerprints"].get("pins", {"version_1": True}))
         merged.revisions |= pins.revisions
         merged.shard_counts |= pins.shard_counts
-        merged.version_1 |= pins.version_1
+        merged.version_1 |= (
+            pins.version_1 and config["data"]["train"] == train
+        )  # other data gets today's rules
     return merged
 
 
