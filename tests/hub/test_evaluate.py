@@ -133,7 +133,7 @@ GOOD = {"goal": "a", "sol1": "b", "sol2": "c", "label": 0}
         ([GOOD, GOOD | {"goal": None}], "Example 2 of piqa has no goal"),
         ([GOOD | {"label": "1"}], "answer '1', which is not a choice"),
         ([GOOD, GOOD | {"label": -1}], "answer -1, which is not a choice"),
-        ([], "is empty"),
+        ([], "is empty|at least one example"),
     ],
 )
 def test_bad_data_is_named(stem_export, tmp_path, rows, message):

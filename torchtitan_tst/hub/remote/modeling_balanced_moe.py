@@ -1,5 +1,6 @@
 """Qwen3-MoE with TorchTitan's expert bias, which chooses experts but does not weigh them."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -25,6 +26,20 @@ if not transformers.__version__.startswith("4."):  # 5 fuses the experts as it l
     )
 
 
+def _router_returns_probabilities() -> bool:
+    """Early releases of transformers 5 return a router's softmax in place of its logits, which here are all 0."""
+    if transformers.__version__.startswith("4."):
+        return False
+    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeTopKRouter
+
+    sizes: Any = SimpleNamespace(hidden_size=1, num_experts=2, num_experts_per_tok=1, norm_topk_prob=True)
+    with torch.device("cpu"):
+        return bool(Qwen3MoeTopKRouter(sizes)(torch.zeros(1, 1))[0].any())
+
+
+_RETURNS_PROBABILITIES = _router_returns_probabilities()
+
+
 class _Choose:
     """A hook on the router, which is a linear layer in transformers 4 and also picks the experts in 5."""
 
@@ -33,12 +48,13 @@ class _Choose:
 
     def __call__(self, router: nn.Module, args: Any, output: Any) -> Any:
         logits = output if isinstance(output, Tensor) else output[0]
+        logits = logits.log() if _RETURNS_PROBABILITIES else logits
         self.bias = self.bias.to(logits.device)
         chosen = (logits.float().softmax(-1) + self.bias).topk(self.top_k).indices
         kept = logits.gather(-1, chosen)
         if isinstance(output, Tensor):
             return torch.full_like(logits, -torch.inf).scatter(-1, chosen, kept)
-        return logits, kept.float().softmax(-1).to(logits.dtype), chosen
+        return output[0], kept.float().softmax(-1).to(logits.dtype), chosen
 
 
 class BalancedQwen3MoeForCausalLM(Qwen3MoeForCausalLM):
