@@ -35,10 +35,11 @@ class _Reader(dcp.FileSystemReader):
     def __init__(self, saved: "SavedState") -> None:
         super().__init__(saved.path)
         self.saved = saved
+        self.metadata = saved.metadata  # now, since torch 2.11 hides an error of `read_metadata`
         check_items(self, self._check_item)
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
-        return self.saved.metadata
+        return self.metadata
 
     def _check_item(self, content: bytes, file_name: str) -> None:
         try:
