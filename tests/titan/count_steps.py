@@ -38,7 +38,7 @@ def counted_step(trainer, batches):
 Trainer.train_step = counted_step
 after_step = Lifecycle.after_step
 # A fake group's collectives return whatever was in memory.
-Lifecycle.after_step = lambda lifecycle, step, health: after_step(lifecycle, step, health.nan_to_num())
+Lifecycle.after_step = lambda self, step, health, *more: after_step(self, step, health.nan_to_num(), *more)
 GraphLowering.save_output_code = code.append
 train.main(sys.argv[1:])
 Path(os.environ["COUNTS"]).write_text(json.dumps({"steps": steps, "code": code}))

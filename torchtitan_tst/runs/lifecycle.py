@@ -114,17 +114,19 @@ class Lifecycle:
         while waiting and not (broken or self.stopping):
             waiting = has_data is not None and not has_data(KEEP_ALIVE_SECONDS)
             asked = stop.signalled.is_set() or (first_on_host() and stop.stop_file_exists(self.folder))
-            failing = dist.get_rank() if self._own_error else NO_RANK
+            failing = (
+                dist.get_rank() + 1 if self._own_error else 0
+            )  # so that each flag is 0 while all is well
             requests = [
                 torch.full_like(health, value, dtype=torch.int32) for value in (waiting, asked, failing)
             ]
             flags = torch.stack([(~health.isfinite()).int(), *requests])
             dist.all_reduce(flags, dist.ReduceOp.MAX)
             broken, waiting, asked, failing = flags.tolist()
-            self.stopping = bool(asked) or failing != NO_RANK
-        if failing != NO_RANK:
+            self.stopping = bool(asked or failing)
+        if failing:
             messages = [str(self._own_error)]
-            dist.broadcast_object_list(messages, src=failing)
+            dist.broadcast_object_list(messages, src=failing - 1)
             self._agreed_error = UsageError(messages[0])
         if broken:
             raise UsageError(
