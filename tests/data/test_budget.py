@@ -188,3 +188,25 @@ def test_small_parts_are_chosen_until_they_cover_the_budget():
     quotas = budget.quotas(sizes, [0] * 4000, 10**9)
     assert max(quotas) <= 2**20 and 10**9 - 4000 <= sum(quotas) <= 10**9
     assert budget.quotas(sizes, [quota * (n % 3) // 2 for n, quota in enumerate(quotas)], 10**9) == quotas
+
+
+def test_an_extensions_mark_outlasts_a_command_that_asks_for_less(
+    text_folder, bpe_folder, stock_tokenizer, tmp_path
+):
+    def meanwhile(done, tokens):
+        if len([*tmp_path.glob("*.bin")]) == len(first.shards):
+            tokenize([text_folder], bpe_folder, tmp_path, max_tokens=2000)
+        else:
+            raise KeyboardInterrupt
+
+    (first,) = tokenize([text_folder], bpe_folder, tmp_path, max_tokens=2000)
+    with pytest.raises(KeyboardInterrupt):
+        tokenize([text_folder], bpe_folder, tmp_path, progress=meanwhile)
+    assert (
+        f"of its {first.tokens:,}"
+        in open_sequences(job(train=[tmp_path]), stock_tokenizer, PLAN).describe()[1]
+    )
+    (tmp_path / "part-00000-0000.bin").unlink()
+    with pytest.raises(UsageError, match="Repeat the command that extends it"):
+        tokenize([text_folder], bpe_folder, tmp_path, max_tokens=2000)
+    assert tokenize([text_folder], bpe_folder, tmp_path)[0].documents == 300

@@ -278,6 +278,10 @@ def test_deleted_shards_are_made_again(text_folder, bpe_folder, out, tmp_path, t
     tokenize([text_folder], bpe_folder, out, tasks=tasks, **options)
     for path in tmp_path.glob(lost):
         shutil.rmtree(path) if path.is_dir() else path.unlink()
+    if lost == "tokens" and tasks == 1:
+        with pytest.raises(UsageError, match=r"held-out side of another folder.*Delete it too"):
+            tokenize([text_folder], bpe_folder, out, **options)
+        shutil.rmtree(tmp_path / "tokens-val")
     tokenize([text_folder], bpe_folder, out, **options)
     assert contents(out) == contents(tmp_path / "whole")
     assert contents(tmp_path / "tokens-val") == contents(tmp_path / "whole-val")

@@ -72,6 +72,6 @@ def test_only_the_data_of_a_stored_sweep_keeps_the_first_releases_rules(stored):
     from torchtitan_tst.studies.sweep.resolve import resolve
 
     shutil.copytree("tokens", "new")
-    for flags, keeps in ([], True), (["--data.train=new"], False):
+    for flags, keeps in ([], True), (["--data.train=./tokens/"], True), (["--data.train=new"], False):
         (run,) = resolve(read_sweep(stored / "sweep.toml"), flags, 1, stored / "sweep")
         assert run.config["fingerprints"]["pins"]["version_1"] == keeps

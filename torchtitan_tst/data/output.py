@@ -81,15 +81,27 @@ class Output:
             if (folder / EXTENDING).exists() and not _unlisted(folder, manifest):
                 (folder / EXTENDING).unlink(missing_ok=True)
 
+    def is_being_extended(
+        self, manifests: Sequence[Manifest | None], receipts: Sequence[Receipt | None]
+    ) -> bool:
+        """Whether shards have been written that the training side's manifest does not list yet."""
+        written = sum(receipt.tokens for receipt in receipts if receipt)
+        return manifests[0] is not None and written > manifests[0].tokens
+
     def claim(
         self, manifests: Sequence[Manifest | None], receipts: Sequence[Receipt | None], *, extends: bool
     ) -> None:
         """Mark the folders as being written, unless that would overwrite someone's tokens or tokenizer."""
         known = {shard["name"] for receipt in receipts if receipt for shard in receipt.shards}
         for folder, manifest in zip(self.job.folders, manifests, strict=True):
-            if manifest is None or not self.job.has_manifest:
-                continue  # without its training side, the job starts over
+            if manifest is None:
+                continue
             if not manifest.shards.keys() <= known:
+                if not self.job.has_manifest:
+                    raise UsageError(
+                        f"{folder} is the held-out side of another folder, or of one that was deleted. Delete it "
+                        "too, or choose another --validation-out."
+                    )
                 raise UsageError(
                     f"{folder} cannot be extended or repaired without its job's hidden folder {PROGRESS}, "
                     "which says how far each file was read. Copy that too, or choose another folder."
@@ -165,7 +177,9 @@ class Output:
         if earlier and (earlier.shards, earlier.max_tokens) == (manifest.shards, manifest.max_tokens):
             return earlier
         if earlier and not earlier.shards.items() <= manifest.shards.items():
-            earlier = None  # the held-out side of a job whose training side was deleted
+            earlier = (
+                None  # the held-out side was finished, the training side was not, and an input then changed
+            )
         shards = {**(earlier.shards if earlier else {}), **manifest.shards}
         for path in folder.glob("part-*-*.bin"):
             if path.name in shards or not (number := path.name.split("-")[1]).isdecimal():

@@ -17,6 +17,7 @@ import numpy as np
 from torchtitan_tst.data import budget
 from torchtitan_tst.data.receipts import Receipt
 from torchtitan_tst.data.shards.formats import open_shard
+from torchtitan_tst.data.shards.manifest import EXTENDING
 from torchtitan_tst.data.shards.megatron import ShardWriter
 from torchtitan_tst.data.spread import digest
 from torchtitan_tst.data.text.background import map_ahead
@@ -238,6 +239,8 @@ class _PartWriter:
 
     def _publish(self) -> None:
         for folder, writer in enumerate(self.writers):
+            if self.job.has_manifest:  # a command that asked for less may have removed the mark
+                (self.job.folders[folder] / EXTENDING).touch()
             writer.finish()
             if writer.tokens:
                 counts = {"tokens": writer.tokens, "documents": len(writer.lengths)}

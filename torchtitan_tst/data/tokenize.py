@@ -14,7 +14,7 @@ from torchtitan_tst.data.output import Output, pins_of
 from torchtitan_tst.data.parts import Advance, Job, Part, changed_input, lost_shards, split_into_parts
 from torchtitan_tst.data.pins import Pins
 from torchtitan_tst.data.receipts import Receipt
-from torchtitan_tst.data.shards.manifest import EXTENDING, PROGRESS, Manifest, read_manifest
+from torchtitan_tst.data.shards.manifest import PROGRESS, Manifest, read_manifest
 from torchtitan_tst.data.spread import map_files
 from torchtitan_tst.data.text.encoder import Encoder
 from torchtitan_tst.data.text.files import Listing, find_text, split_warnings
@@ -96,7 +96,7 @@ def tokenize(
                 raise changed_input(folders[0])
             output.end_extension(intact := [manifest for manifest in manifests if manifest])
             return intact
-        if has_enough and (folders[0] / EXTENDING).exists():
+        if has_enough and output.is_being_extended(manifests, receipts):
             raise UsageError(
                 f"{out} has lost shards, and is being extended. Repeat the command that extends it."
             )

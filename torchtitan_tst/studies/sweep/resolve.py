@@ -1,6 +1,7 @@
 """Turn a sweep's points into checked runs: add the baselines and the seeds, and give each run a folder."""
 
 import json
+import os
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -176,10 +177,14 @@ def _pins_of(configs: Iterable[dict[str, Any]], train: object) -> Pins:
         pins = Pins(**config["fingerprints"].get("pins", {"version_1": True}))
         merged.revisions |= pins.revisions
         merged.shard_counts |= pins.shard_counts
-        merged.version_1 |= (
-            pins.version_1 and config["data"]["train"] == train
-        )  # other data gets today's rules
+        if pins.version_1 and _real(Description(config).data("train")) == _real(train):
+            merged.version_1 = True  # other data gets today's rules
     return merged
+
+
+def _real(entries: object) -> list[str]:
+    """The entries of `data.train`, however they are spelled. A wrong type is refused later, by name."""
+    return [os.path.realpath(str(entry)) for entry in entries] if isinstance(entries, list) else []
 
 
 def _placed(runs: list[SweepRun], configs: dict[str, dict[str, Any]], out: Path) -> list[SweepRun]:
