@@ -1,3 +1,4 @@
+import logging
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,14 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def warnings_are_logged():
+    """Commands such as `tst plan` turn them off, and an earlier test may have run one in this process."""
+    logging.disable(logging.NOTSET)
+    root = logging.getLogger()
+    root.setLevel(min(root.level, logging.WARNING))
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import select
 import signal
 import socket
@@ -84,9 +85,11 @@ def flags(settings):
 
 
 def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+    """One below 32768, since Linux may give a higher one to any connection before the job listens on it."""
+    while True:
+        with socket.socket() as listener, suppress(OSError):
+            listener.bind(("", port := 10000 + secrets.randbelow(10000)))
+            return port
 
 
 def read_checkpoint(path):
