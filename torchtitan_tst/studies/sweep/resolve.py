@@ -177,7 +177,8 @@ def _pins_of(configs: Iterable[dict[str, Any]], train: object) -> Pins:
         pins = Pins(**config["fingerprints"].get("pins", {"version_1": True}))
         merged.revisions |= pins.revisions
         merged.shard_counts |= pins.shard_counts
-        if pins.version_1 and _real(Description(config).data("train")) == _real(train):
+        is_same = config["data"]["train"] == train or _real(Description(config).data("train")) == _real(train)
+        if pins.version_1 and is_same:
             merged.version_1 = True  # other data gets today's rules
     return merged
 
