@@ -1,5 +1,6 @@
 """Each private name of torch that we use still does what we use it for."""
 
+import pickle
 import re
 
 import pytest
@@ -97,6 +98,13 @@ def test_inductor_runs_our_pass():
         internals.set_inductor_pass(seen.append, __file__)
         pre_grad_passes(torch.fx.symbolic_trace(nn.ReLU()), [])
     assert len(seen) == 1
+
+
+def test_an_inductor_pass_can_be_part_of_a_cache_key():
+    with torch._inductor.config.patch(pre_grad_custom_pass=None):
+        internals.set_inductor_pass(print, __file__)
+        installed = torch._inductor.config.pre_grad_custom_pass
+    assert pickle.loads(pickle.dumps(installed)).uuid() == installed.uuid()
 
 
 def test_each_item_of_a_checkpoint_is_shown(tmp_path):

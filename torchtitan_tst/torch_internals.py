@@ -6,6 +6,7 @@ parts of torch are imported where they are used.
 
 import io
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
 
@@ -98,20 +99,28 @@ def allow_recompiles(count: int) -> None:
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, count)
 
 
+@dataclass(frozen=True)
+class _InductorPass:
+    """The key of the compiler's caches holds its `uuid`, or in torch 2.11 its pickle."""
+
+    change: Callable[[torch.fx.Graph], None]
+    source_hash: bytes
+
+    def __call__(self, graph: torch.fx.Graph) -> None:
+        self.change(graph)
+
+    def uuid(self) -> bytes:
+        return self.source_hash
+
+
 def set_inductor_pass(change: Callable[[torch.fx.Graph], None], source: str) -> None:
     """Have Inductor run `change`, from the file `source`, on Dynamo's graph. A pass of the user's stays."""
     from torch._inductor import config
     from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 
-    class Pass(CustomGraphPass):
-        def __call__(self, graph: torch.fx.Graph) -> None:
-            change(graph)
-
-        def uuid(self) -> bytes:  # part of the key of the compiler's caches
-            return get_hash_for_files((source,))
-
+    CustomGraphPass.register(_InductorPass)
     if config.pre_grad_custom_pass is None:
-        config.pre_grad_custom_pass = Pass()
+        config.pre_grad_custom_pass = _InductorPass(change, get_hash_for_files((source,)))
 
 
 def is_plain_example(value: Any) -> bool:
