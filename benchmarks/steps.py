@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field, fields
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,7 @@ class Step:
     peak: int
 
 
-def serve(pipe: Connection, flags: list[str], ours: bool) -> None:
+def serve(pipe: Connection, flags: list[str], ours: bool, steps_a_turn: int) -> None:
     os.environ.update(LOCAL_RANK="0", RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     from torchtitan import train
     from torchtitan.config import JobConfig
@@ -59,29 +60,36 @@ def serve(pipe: Connection, flags: list[str], ours: bool) -> None:
     metrics, batches, logged = subject.metrics_processor, subject.batch_generator(subject.dataloader), []
     metrics.should_log, metrics.log = lambda step: True, lambda step, loss, *rest, **more: logged.append(loss)
 
-    def take_step() -> float:
-        subject.step += 1
+    def take_steps(count: int) -> None:
         metrics.data_loading_times.clear()
-        return seconds(lambda: subject.train_step(batches))
+        for _ in range(count):
+            subject.step += 1
+            subject.train_step(batches)
 
     while pipe.recv():
+        count = steps_a_turn if subject.step else 1
         try:
             if GPU and subject.step:
-                take_step()  # refills the allocator's cache, so that the timed step calls no cudaMalloc
-            time = take_step()
+                take_steps(1)  # refills the allocator's cache, so that the timed steps call no cudaMalloc
+            time = seconds(partial(take_steps, count)) / count
         except torch.OutOfMemoryError:
             return pipe.send(None)
-        pipe.send(Step(logged[-1], time, sum(metrics.data_loading_times), peak_bytes()))
+        pipe.send(Step(logged[-1], time, sum(metrics.data_loading_times) / count, peak_bytes()))
         if subject.step == 1:  # leave compilation out of the peak
             reset_peak()
         torch.cuda.empty_cache()  # the others need the GPU's memory for their turn
 
 
 def compare(
-    method: str, tokens: np.ndarray, shared: Settings, contenders: list[Contender], rounds: int
+    method: str,
+    tokens: np.ndarray,
+    shared: Settings,
+    contenders: list[Contender],
+    rounds: int,
+    steps_a_turn: int = 1,
 ) -> Table:
     steps: dict[str, list[Step]] = {}
-    timers, first_losses = {}, {}
+    timers, first_losses, started = {}, {}, []
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         np.save(Path(folder, "tokens.npy"), (tokens % shared["model.vocab_size"]).astype(np.uint32))
         train_tokenizer(["unused"], 258, Path(folder))
@@ -98,11 +106,13 @@ def compare(
             flags = [f"--{key}={value}".removesuffix("=") for key, value in settings.items()]
             pipe, theirs = multiprocessing.Pipe()
             worker = multiprocessing.get_context("spawn").Process(
-                target=serve, args=(theirs, flags, contender.ours)
+                target=serve, args=(theirs, flags, contender.ours, steps_a_turn)
             )
             worker.start()
             stack.callback(worker.kill)
             theirs.close()
+            started.append((contender, settings, pipe))
+        for contender, settings, pipe in started:  # they start up together, and from here on take turns
 
             def take_step(pipe: Connection = pipe, name: str = contender.name) -> float:
                 pipe.send(True)
@@ -114,8 +124,10 @@ def compare(
             timers[contender.name] = take_step
             # The same seed and data give the same first loss, except that the authors draw other tables.
             loss = steps[contender.name][0].loss
-            method_used = settings.get("superposition.bag_size"), settings.get("stem.layers")
-            error = abs(loss / first_losses.setdefault(method_used, loss) - 1)
+            method_used = [
+                settings.get(key) for key in ("superposition.bag_size", "stem.layers", "loss.sampled_tokens")
+            ]
+            error = abs(loss / first_losses.setdefault(str(method_used), loss) - 1)
             assert error < (1e-2 if GPU or method_used[1] else 1e-5), (
                 f"{contender.name} is off by {error:.1e}"
             )
@@ -146,32 +158,39 @@ def _batch(rows: int, at_once: int, length: int) -> Settings:
 CUT_270M = {"model.flavor": "tst-270m", "model.n_layers": 2, "model.vocab_size": 8550}
 MODEL_270M = {"model.flavor": "tst-270m", "model.vocab_size": 128_256} if GPU else CUT_270M
 NAME_270M = "`tst-270m`" + ("" if GPU else " cut to 2 layers and a vocabulary of 8,550")
-PAPER = "The paper's recipe"
+PAPER, STOCK = "The paper's recipe", "Stock TorchTitan"
 
 
 def superposition(tokens: np.ndarray) -> Iterator[Table]:
-    rows = 16 if GPU else 1
-    ours = {**FASTEST, "training.local_batch_size": min(rows, 8)}
+    rows, at_once = (16, 8) if GPU else (1, 1)
+    eager = {"training.local_batch_size": 2 if GPU else 1}  # the paper's fp32 logits leave room for no more
     contenders = [
-        Contender("Ours, s=6", {**ours, **TST}),
-        Contender("Ours, s=16", {**ours, "superposition.bag_size": 16}),
-        Contender("Ours, next-token", ours),
+        Contender("Ours, s=6", {**FASTEST, **TST}),
+        Contender("Ours, s=16", {**FASTEST, "superposition.bag_size": 16}),
+        Contender("Ours, next-token", FASTEST),
+        *([] if GPU else [Contender("Ours, s=6, compiled", {**TST, **COMPILED})]),
+        Contender(f"{PAPER}, s=6, eager", {**TST, **eager}, ours=False),
+        Contender(f"{PAPER}, s=6, compiled", {**TST, **COMPILED}, ours=False),
+        Contender(f"{STOCK}, next-token, compiled", COMPILED, ours=False),
+    ]
+    method = f"{NAME_270M}, {rows * 4096:,} positions a step in sequences of 4,096"
+    yield compare(method, tokens, {**MODEL_270M, **_batch(rows, at_once, 4096)}, contenders, rounds=5)
+
+
+def levers(tokens: np.ndarray) -> Iterator[Table]:
+    muon, sampled = {"optimizer.name": "Muon"}, {"loss.sampled_tokens": 8192 if GPU else 512}
+    contenders = [
+        Contender("AdamW"),
+        Contender("Muon", muon),
+        Contender("AdamW, sampled softmax", sampled),
+        Contender("AdamW, sampled softmax, s=6", {**sampled, **TST}),
         Contender(
-            f"Ours, s=6, {'eager' if GPU else 'compiled'}",
-            {**TST, **({} if GPU else COMPILED), "training.local_batch_size": min(rows, 8)},
-        ),
-        *(
-            Contender(
-                f"{PAPER}, s=6, {how}" + f", {at_once} rows at once" * GPU,
-                {**TST, **compiling, "training.local_batch_size": at_once},
-                ours=False,
-            )
-            for how, compiling, sizes in (("eager", {}, (1, 2)), ("compiled", COMPILED, (4, 8)))
-            for at_once in (sizes if GPU else (1,))
+            "Muon, sampled softmax, STEM 1/3",
+            {**muon, **sampled, "stem.layers": "1/3", "stem.optimizer": "rowwise"},
         ),
     ]
-    method = f"{NAME_270M}, {rows * 4096:,} positions a step in rows of 4,096"
-    yield compare(method, tokens, {**MODEL_270M, **_batch(rows, 1, 4096)}, contenders, rounds=5)
+    shared = {**MODEL_270M, **FASTEST, **_batch(16, 8 if GPU else 1, 4096)}
+    yield compare(f"{NAME_270M}, 65,536 positions a step", tokens, shared, contenders, rounds=7 if GPU else 2)
 
 
 def memory(tokens: np.ndarray) -> Iterator[Table]:

@@ -41,8 +41,8 @@ class Lookup(torch.autograd.Function):
     """The table's part of `gated_lookup`, without the gating that the dense rivals lack too."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, slots: Tensor, *readers: Tensor) -> Tensor:
-        ctx.readers = readers
+    def forward(ctx: Any, rows: Tensor, slots: Tensor, members: Tensor, starts: Tensor) -> Tensor:
+        ctx.readers = members, starts
         return F.embedding(slots[:, 0], rows)
 
     @staticmethod
@@ -52,7 +52,7 @@ class Lookup(torch.autograd.Function):
 
 def our_step(tables: Tables, upstream: Tensor, ids: Tensor) -> None:
     tables.expect(ids)
-    Lookup.apply(*tables.fetch(ids.to(DEVICE))[0]()).backward(upstream)
+    Lookup.apply(*tables.fetch(ids.to(DEVICE))[0]()[:4]).backward(upstream)
     tables.step(LR, DECAY, 1.0)
 
 

@@ -16,9 +16,9 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 def check_all(device, dtype, width):
     for sharded in (False, True):
-        kernel_checks.check_head(width, [1, 3], dtype, device, sharded=sharded)
+        kernel_checks.check_head(width, [1, 3], dtype, device, sharded=sharded, sampled=True)
     for mode in ("up", "gate", "add"):
-        kernel_checks.check_feed_forward(width, mode, [3], dtype, device)
+        kernel_checks.check_feed_forward(width, mode, [3], dtype, device, 2 if mode == "add" else 1)
     kernel_checks.check_gradient_sum(width, dtype, device)
     kernel_checks.check_table_update(width, (0.9, 0.95), 1e-8, device)
 

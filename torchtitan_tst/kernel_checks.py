@@ -28,9 +28,18 @@ Operation = Callable[..., Sequence[Tensor]]
 
 
 def check_head(
-    vocab: int, bags: Iterable[int], dtype: torch.dtype, device: torch.device, *, sharded: bool
+    vocab: int,
+    bags: Iterable[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    sharded: bool,
+    sampled: bool = False,
 ) -> None:
-    """The softmax kernel, for each size of a bag of targets. `vocab` is this rank's share, if `sharded`."""
+    """The softmax kernel, for each size of a bag of targets. `vocab` is this rank's share, if `sharded`.
+
+    With `sampled`, its form for a sampled softmax is checked too.
+    """
     random = torch.Generator().manual_seed(0)
     for bag in bags:
         logits = torch.randn(ROWS, vocab, generator=random).mul(2).to(dtype)
@@ -38,34 +47,49 @@ def check_head(
         targets[0], targets[1, -1], targets[2, 0] = vocab - 1, 0, -100  # repeated, at both ends, and masked
         shares = torch.rand(ROWS, bag, generator=random) * (targets >= 0)
         _compare("softmax", partial(_softmax, sharded), [logits, targets, shares], device)
+        if sampled:
+            boosts = torch.rand(vocab, generator=random).index_fill(0, targets.clamp(min=0).flatten(), 0)
+            _compare("sampled softmax", partial(_softmax, sharded), [logits, targets, shares, boosts], device)
 
 
-def _softmax(sharded: bool, values: Tensor, targets: Tensor, shares: Tensor) -> Sequence[Tensor]:
+def _softmax(
+    sharded: bool, values: Tensor, targets: Tensor, shares: Tensor, boosts: Tensor | None = None
+) -> Sequence[Tensor]:
     from torchtitan_tst.superposition import kernels
 
     backend = kernels if uses_triton(values) else softmax
     logits = logits_buffer(len(values), values.shape[1], values.dtype, values.device).copy_(values)
-    losses = backend.to_gradient_(logits, targets, shares, backend.logsumexp(logits) if sharded else None)
+    whole = backend.logsumexp(logits, boosts) if sharded else None
+    losses = backend.to_gradient_(logits, targets, shares, whole, boosts, z_loss=0.01)
     # The targets' gradients are so much larger than the others that they would hide an error in those.
     return losses, logits, logits.scatter(1, targets.clamp(min=0), 0)
 
 
 def check_feed_forward(
-    width: int, mode: str, bags: Iterable[int], dtype: torch.dtype, device: torch.device
+    width: int,
+    mode: str,
+    bags: Iterable[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    rows_per_token: int = 1,
 ) -> None:
     """STEM's lookup and gating, forward and backward, for each size of a bag of inputs."""
     random = torch.Generator().manual_seed(0)
     for bag in bags:
         gate, up, rows, grad = torch.randn(4, ROWS, width, generator=random).to(dtype)
-        slots = torch.randint(ROWS, (ROWS, bag), generator=random)
-        _compare("STEM feed-forward", partial(_gate, mode), [gate, up, rows, grad, slots], device)
+        slots = torch.randint(ROWS, (ROWS, bag * rows_per_token), generator=random)
+        _compare(
+            "STEM feed-forward", partial(_gate, mode, rows_per_token), [gate, up, rows, grad, slots], device
+        )
 
 
 @torch.enable_grad()
-def _gate(mode: str, gate: Tensor, up: Tensor, rows: Tensor, grad: Tensor, slots: Tensor) -> Sequence[Tensor]:
+def _gate(
+    mode: str, rows_per_token: int, gate: Tensor, up: Tensor, rows: Tensor, grad: Tensor, slots: Tensor
+) -> Sequence[Tensor]:
     operands = [None if mode == "gate" else gate, None if mode == "up" else up, rows]
     inputs = [operand.requires_grad_() for operand in operands if operand is not None]
-    out = gated_lookup(*operands, slots, *Groups.of(slots, len(rows)))
+    out = gated_lookup(*operands, slots, *Groups.of(slots, len(rows)), rows_per_token)
     return out.detach(), *torch.autograd.grad(out, inputs, grad)
 
 

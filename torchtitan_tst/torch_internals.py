@@ -22,7 +22,15 @@ T = TypeVar("T")
 DispatchMode = TorchDispatchMode
 assert_on_device = torch._assert_async  # fails without making the host wait
 fused_adamw_ = torch._fused_adamw_
-zero_all_ = torch._foreach_zero_
+# Each of these works on a list of tensors, with few launches.
+zero_all_, scale_all_, add_all_ = torch._foreach_zero_, torch._foreach_mul_, torch._foreach_add_
+lerp_all, lerp_all_ = torch._foreach_lerp, torch._foreach_lerp_
+
+
+def copy_all_(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Copy each source into its target. The lists may be empty."""
+    if targets:
+        torch._foreach_copy_(targets, sources)
 
 
 def become(instance: object, cls: type) -> None:
@@ -85,8 +93,21 @@ def with_local_tensor(like: Any, local: Tensor) -> Tensor:
 
 
 def local_tensor(tensor: Any) -> Tensor:
-    """A DTensor's shard itself, for use inside a dispatch mode."""
+    """A DTensor's shard itself, without the cost of `to_local`, which a dispatch mode cannot call either."""
     return tensor._local_tensor
+
+
+def shard_bounds(tensor: Any) -> list[tuple[int, int]]:
+    """Where this rank's part of a DTensor starts and stops in each dimension. A plain tensor is whole."""
+    if not hasattr(tensor, "__create_chunk_list__"):
+        return [(0, size) for size in tensor.shape]
+    [chunk] = tensor.__create_chunk_list__()  # what a checkpoint records of it
+    return [(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True)]
+
+
+def plain_name(name: str) -> str:
+    """A parameter's name as checkpoints have it, without the wrappers of recomputation and compilation."""
+    return name.replace("_checkpoint_wrapped_module.", "").replace("_orig_mod.", "")
 
 
 def vary_first_size(tensor: Tensor) -> None:

@@ -22,8 +22,8 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 CPU = torch.device("cpu")
 
 
-def make_tables(vocab, width, *, betas=(0.9, 0.95), device=CPU, host=False, layers=(1,)):
-    store = Store.zeros(layers, vocab, width, CPU if host else device, betas, 1e-8)
+def make_tables(vocab, width, *, betas=(0.9, 0.95), device=CPU, host=False, layers=(1,), optimizer="adamw"):
+    store = Store.zeros(layers, vocab, width, CPU if host else device, betas, 1e-8, optimizer)
     store.draw(width, range(width), 1.0, 0, device)
     return Tables(store, width, Layout(), device, torch.float32, host=host)
 

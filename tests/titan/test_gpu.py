@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.runs import ONE_HOST, OURS, ROOT, STOCK, TORCHRUN, Result, free_port
-from tests.titan.test_layouts import EP, HOST, MODELS, ONCE, PP, REPLICATE, TP
+from tests.titan.test_layouts import EP, HOST, MODELS, MUON, ONCE, PP, REPLICATE, SAMPLED, TP
 
 pytestmark = pytest.mark.gpu
 
@@ -20,6 +20,7 @@ SMALL |= {
     "checkpoint.keep_latest_k": 0,
 }
 STEM = {**SMALL, "stem.layers": "0,1", "model.ffn_dim": 46}
+LEVERS = {**STEM, **MUON, **SAMPLED, "stem.bigram_rows": 101, "stem.optimizer": "rowwise"}
 FAST = {"training.mixed_precision_param": "bfloat16", "compile.enable": True}
 FAULTS = {"job.custom_config_module": "tests.titan.faults"}
 
@@ -53,6 +54,7 @@ def succeeded(run):
 
 LAYOUTS = {
     "one": (STEM, {}, 1),
+    "one-host": (STEM, HOST, 1),
     "fsdp": (STEM, {}, 2),
     "fsdp-host": (STEM, {**HOST, **ONCE}, 2),
     "ddp": (STEM, REPLICATE, 2),
@@ -61,6 +63,9 @@ LAYOUTS = {
     "tp-host": (STEM, {**TP, **HOST}, 2),
     "hsdp": (STEM, REPLICATE, 4),
     "hsdp-host": (STEM, {**REPLICATE, **HOST}, 4),
+    "levers": (LEVERS, {}, 1),
+    "levers-host": (LEVERS, HOST, 1),
+    "levers-tp-fsdp": (LEVERS, TP, 4),
     "pp": (SMALL, {**PP, "job.custom_config_module": "tests.titan.plain_split"}, 2),
     "ep": ({**MODELS["qwen-moe"], **SMALL}, EP, 2),
 }
@@ -69,7 +74,8 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_run_and_its_resume_match_the_cpus(train, on_gpus, layout):
     model, how, nproc = LAYOUTS[layout]
-    tolerance = 0.05 if layout == "ep" else 1e-3  # on a GPU, TorchTitan's experts always compute in bf16
+    # On a GPU, TorchTitan's experts and Muon's orthogonalization always compute in bf16.
+    tolerance = 0.05 if layout == "ep" else 0.02 if model is LEVERS else 1e-3
     run = succeeded(on_gpus(model, how, nproc))
     run.assert_close_to(train.once(model), rel=tolerance)
     for step in (2, 3, 4):
@@ -79,9 +85,10 @@ def test_a_run_and_its_resume_match_the_cpus(train, on_gpus, layout):
     resumed.assert_close_to(train.once(model), rel=tolerance)
 
 
-def test_a_compiled_bf16_run_stays_near_the_cpus(train, on_gpus):
-    run = succeeded(on_gpus(STEM, FAST, min(2, torch.cuda.device_count())))
-    run.assert_close_to(train.once(STEM), rel=0.05)
+@pytest.mark.parametrize("model", [STEM, LEVERS], ids=["stem", "levers"])
+def test_a_compiled_bf16_run_stays_near_the_cpus(train, on_gpus, model):
+    run = succeeded(on_gpus(model, FAST, min(2, torch.cuda.device_count())))
+    run.assert_close_to(train.once(model), rel=0.05)
 
 
 @pytest.mark.parametrize("entry", [OURS, STOCK])

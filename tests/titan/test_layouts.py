@@ -33,6 +33,10 @@ MODELS = {
     },
     "flex": {**PLAIN_ATTENTION, **LLAMA, "model.attn_type": "flex", "model.attn_mask_type": "block_causal"},
 }
+MUON = {"optimizer.name": "Muon", "optimizer.no_weight_decay": "*norm", "loss.z_loss": 0.01}
+SAMPLED = {"loss.sampled_tokens": 64, "loss.whole_vocab_ratio": 0.3}
+MODELS |= {f"muon-{name}": {**MODELS[name], **MUON} for name in ("llama", "qwen-moe", "deepseek", "gpt-oss")}
+MODELS["fast"] = {**MODELS["stem"], **MUON, **SAMPLED, "stem.bigram_rows": 101, "stem.optimizer": "rowwise"}
 REPLICATE = {"parallelism.data_parallel_replicate_degree": 2}
 TP = {"parallelism.tensor_parallel_degree": 2}
 PP = {"parallelism.pipeline_parallel_degree": 2}
@@ -86,6 +90,9 @@ QUICK = {
     "llama4": "fsdp",
     "deepseek": "pp",
     "gpt-oss": "fsdp",
+    "muon-llama": "pp-fsdp",
+    "muon-qwen-moe": "ep-tp",
+    "fast": "hsdp tp-fsdp cp",
 }
 SLOW = {
     "llama": "op-checkpointing fsdp-compiled hsdp tp cp-fsdp pp-interleaved pp-fsdp pp-tp inductor-tp",
@@ -100,6 +107,11 @@ SLOW = {
     "deepseek": "fsdp ep tp etp ep-pp ep-tp",
     "gpt-oss": "ep tp",
     "flex": "fsdp pp",
+    "muon-llama": "fsdp4 ddp tp pp pp-interleaved pp-tp",
+    "muon-qwen-moe": "fsdp fsdp4 ep tp",
+    "muon-deepseek": "etp ep-pp",
+    "muon-gpt-oss": "ep tp",
+    "fast": "fsdp fsdp-compiled ddp tp cp-fsdp host host-hsdp reduce-once",
 }
 CASES = [
     pytest.param(model, layout, marks=marks)
@@ -123,7 +135,7 @@ def test_matches_one_rank(train, model, layout):
     # A norm would hide a wrong gradient in a small part. Adam's first moments show each weight's.
     state = run.state(6)
     for name, expected in reference.state(6).items():
-        if name.endswith("exp_avg"):
+        if name.endswith(("exp_avg", "momentum_buffer", "row_exp_avg_sq")):
             assert (state[name] - expected).norm() <= 1e-3 * expected.norm() + 1e-9, name
 
 

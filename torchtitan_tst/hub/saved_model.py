@@ -9,18 +9,16 @@ from typing import Any
 from safetensors import safe_open
 from torch import Tensor
 
-from torchtitan_tst import pickles
 from torchtitan_tst.data.text.tokenizer_folder import has_vocabulary, load_encoder, read_settings
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.hub.names import as_hugging_face
-from torchtitan_tst.runs.checkpoint import CLOCKS, SavedState, moment_keys
+from torchtitan_tst.runs.checkpoint import SavedState
 from torchtitan_tst.runs.description import Description, Markers, changes_between
 from torchtitan_tst.runs.folder import METADATA, RunFolder
 from torchtitan_tst.runs.hf_config import to_hf_config
 from torchtitan_tst.runs.markers import encoder_markers, probe_digest, under_document_mask
 from torchtitan_tst.runs.record import Record
-from torchtitan_tst.stem.adamw import Table
-from torchtitan_tst.stem.store import Store
+from torchtitan_tst.runs.saved_tables import catch_up_
 
 BACKBONE = ("tok_embeddings.", "layers.", "norm.", "output.")
 
@@ -138,18 +136,11 @@ class SavedModel:
         """A layer's table, with every row caught up. The moments are read one rank's columns at a time."""
         key = f"stem_tables.{layer}"
         table = self.saved.tensor(key)
-        if f"optimizer.{CLOCKS}" not in self.saved:  # a weights-only checkpoint is settled before it is saved
-            return table
-        state = pickles.load_saved_value(self.saved[f"optimizer.{CLOCKS}"])
         entry: Any = self.saved.entries[key]
-        for start, width in {(chunk.offsets[1], chunk.sizes[1]) for chunk in entry.chunks if chunk.sizes[1]}:
+        for start, width in {(chunk.offsets[1], chunk.sizes[1]) for chunk in entry.chunks}:
             columns = slice(start, start + width)
-            moments = (self.saved.tensor(f"optimizer.{name}", columns, dim=1) for name in moment_keys(layer))
-            part = Table(table[:, columns].contiguous(), *moments)
-            store = Store({layer: part}, state["betas"], state["eps"])
-            store.load_clock_state(state)
-            store.settle()
-            table[:, columns] = part.weight
+            catch_up_(self.saved, layer, columns, part := table[:, columns].contiguous())
+            table[:, columns] = part
         return table
 
 

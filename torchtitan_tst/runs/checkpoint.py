@@ -23,13 +23,6 @@ from torchtitan_tst.runs.folder import DESCRIPTION, METADATA, OWN_DESCRIPTION, T
 from torchtitan_tst.stock_guard import Guard
 from torchtitan_tst.torch_internals import check_items
 
-CLOCKS = "stem_tables.clocks"  # in the optimizer's state
-
-
-def moment_keys(layer: int) -> tuple[str, str]:
-    """The names of a table's two moments, in the optimizer's state."""
-    return f"stem_tables.{layer}.exp_avg", f"stem_tables.{layer}.exp_avg_sq"
-
 
 class _Reader(dcp.FileSystemReader):
     def __init__(self, saved: "SavedState") -> None:
@@ -127,12 +120,15 @@ class SavedState:
 
     @property
     def stem(self) -> dict[str, Any] | None:
-        """The layers and mode of its tables, from the names of its weights."""
+        """The layers, mode and any bigram rows of its tables, from the names and shapes of its weights."""
         layers = sorted(int(key.split(".")[1]) for key in self.entries if key.startswith("stem_tables."))
         if not layers:
             return None
         has_gate, has_up = (f"layers.{layers[0]}.feed_forward.{name}.weight" in self for name in ("w1", "w3"))
-        return {"layers": layers, "mode": "gate" if not has_gate else "add" if has_up else "up"}
+        method = {"layers": layers, "mode": "gate" if not has_gate else "add" if has_up else "up"}
+        entries: Any = self.entries
+        beyond = entries[f"stem_tables.{layers[0]}"].size[0] - entries["tok_embeddings.weight"].size[0]
+        return method | ({"bigram_rows": beyond} if beyond else {})
 
     def __contains__(self, key: str) -> bool:
         return key in self.entries

@@ -30,11 +30,12 @@ _KEYS = {
         "job": "custom_config_module",
         "experimental": "custom_import custom_args_module",
         "model": "converters context_length attn_type load_balance_coeff",
-        "optimizer": "name lr beta1 beta2 eps weight_decay implementation",
+        "optimizer": "name lr beta1 beta2 eps weight_decay no_weight_decay implementation",
+        "loss": "z_loss sampled_tokens whole_vocab_ratio",
         "lr_scheduler": "warmup_steps total_steps decay_ratio decay_type min_lr_factor",
         "training": """local_batch_size global_batch_size max_norm steps enable_cpu_offload dtype
             mixed_precision_param mixed_precision_reduce""",
-        "stem": "placement lr_scale weight_decay",
+        "stem": "placement optimizer lr_scale weight_decay",
         "data": "skip_steps",
         "debug": "deterministic deterministic_warn_only moe_force_load_balance",
         # These change only speed and rounding, but that is what a sweep over them is for.
@@ -61,7 +62,7 @@ _KEYS = {
             vocab_size tie_embeddings norm_eps rope_theta rope_scaling_factor attn_mask_type num_experts top_k
             expert_dim""",
         "superposition": "bag_size ratio steps weighting sides redraw",
-        "stem": "layers mode init_scale",
+        "stem": "layers mode bigram_rows init_scale",
         "training": "dataset dataset_path seq_len",
         "training.dataloader": "num_workers",
         "data": "train seed weights superposition_weights dtype text_field parse_special_tokens",
@@ -103,7 +104,14 @@ EFFECTS = {
 }
 
 # Changes that a report must mention, since the run's last config no longer tells its whole story.
-OPTIMIZER_KEYS = ("optimizer.", "stem.lr_scale", "stem.weight_decay", "training.max_norm")
+OPTIMIZER_KEYS = (
+    "optimizer.",
+    "loss.",
+    "stem.optimizer",
+    "stem.lr_scale",
+    "stem.weight_decay",
+    "training.max_norm",
+)
 # Refused keys that are compared as they stand. The others go by what they resolve to: the model's arguments, the
 # schedule, or the content of the data.
 _AS_THEY_STAND = ("model.name", "stem.init_scale", "debug.seed")

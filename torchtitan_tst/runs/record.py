@@ -13,7 +13,7 @@ from torchtitan_tst.runs.identity import refuse_changes
 from torchtitan_tst.runs.origin import Origin
 from torchtitan_tst.superposition.schedule import Schedule
 
-VERSION = 1
+VERSION = 2
 KEY = "run"  # saved with the loader, but read directly, so that leaving the loader out does not lose it
 
 logger = logging.getLogger(__name__)
@@ -30,6 +30,11 @@ class Record:
     tokens: int = 0
     positions: int = 0
     seconds: float = 0.0
+    skipped_flops: int = 0  # of the head, by a sampled softmax
+
+    def flops(self, per_position: int) -> int:
+        """What has been computed, for a model that takes this much with the whole vocabulary."""
+        return self.positions * per_position - self.skipped_flops
 
     def to_json(self) -> str:
         """As a checkpoint stores it."""
@@ -69,7 +74,8 @@ def continued(origin: Origin, fresh: Record, settings: Mapping[str, Any]) -> Rec
             "job.dump_folder, with checkpoint.initial_load_path and checkpoint.initial_load_model_only = true."
         )
     record = Record.read(saved)
-    refuse_changes(saved.path, record.stem or {"layers": []}, fresh.stem or {"layers": []}, "stem.")
+    dense = {"layers": [], "bigram_rows": 0}
+    refuse_changes(saved.path, dense | (record.stem or {}), dense | (fresh.stem or {}), "stem.")
     if not branch:  # a new stage may change them, as context extension does
         refuse_changes(saved.path, record.model, fresh.model, "model.")
     schedule = _continued_schedule(origin, record, fresh.schedule, settings)

@@ -6,6 +6,7 @@ from typing import Literal
 from torchtitan_tst.data.config import Data
 from torchtitan_tst.stem.config import Stem
 from torchtitan_tst.superposition.config import Superposition
+from torchtitan_tst.superposition.loss_config import Loss
 
 
 @dataclass
@@ -71,6 +72,14 @@ class Shape:
 
 
 @dataclass
+class OptimizerKeys:
+    """Keys added to `[optimizer]`, whose name may also be Muon."""
+
+    no_weight_decay: list[str] = field(default_factory=list)
+    """Parameters or modules without weight decay, by name, such as tok_embeddings. * stands for any text."""
+
+
+@dataclass
 class Evaluation:
     """Score the model with lm-eval when `torchtitan_tst.train` has finished a run."""
 
@@ -106,9 +115,11 @@ class Speed:
 
 @dataclass
 class JobConfig:
-    """Settings for the model's shape, superposition, STEM, data, evaluation and speed, on top of TorchTitan's."""
+    """Settings for the model's shape, the loss, superposition, STEM, data and more, on top of TorchTitan's."""
 
     model: Shape = field(default_factory=Shape)
+    optimizer: OptimizerKeys = field(default_factory=OptimizerKeys)
+    loss: Loss = field(default_factory=Loss)
     superposition: Superposition = field(default_factory=Superposition)
     stem: Stem = field(default_factory=Stem)
     data: Data = field(default_factory=Data)

@@ -9,6 +9,8 @@ import tyro
 
 from torchtitan_tst.errors import UsageError
 
+MAX_BIGRAM_ROWS = 2**24  # planning a step takes time for each row
+
 _ONE_WORD = tyro.constructors.PrimitiveConstructorSpec(
     nargs=1,
     metavar="{1/3,1/2,all,N,N,...}",
@@ -28,6 +30,12 @@ class Stem:
     mode: Literal["up", "gate", "add"] = "up"
     """What the table replaces. add keeps both projections, and is the way to upgrade a trained model."""
 
+    bigram_rows: int = 0
+    """Rows added to each table for pairs of tokens. A token also reads the row of a hash of it and the one before."""
+
+    optimizer: Literal["adamw", "rowwise"] = "adamw"
+    """The tables' optimizer. rowwise keeps one number a row, so tables take a third of the memory."""
+
     placement: Literal["device", "host"] = "device"
     """Where tables and their optimizer state live."""
 
@@ -46,7 +54,10 @@ class Stem:
             if (value := getattr(self, key)) is not None and not 0 <= value < math.inf:
                 raise UsageError(f"stem.{key} = {value} must be 0 or more.")
         layers = choose_layers(self.layers, n_layers)
-        return {"layers": layers, "mode": self.mode} if layers else None
+        if not 0 <= self.bigram_rows <= MAX_BIGRAM_ROWS:
+            raise UsageError(f"stem.bigram_rows = {self.bigram_rows} must be from 0 to {MAX_BIGRAM_ROWS:,}.")
+        bigrams = {"bigram_rows": self.bigram_rows} if self.bigram_rows else {}
+        return {"layers": layers, "mode": self.mode, **bigrams} if layers else None
 
     @property
     def start_scale(self) -> float:

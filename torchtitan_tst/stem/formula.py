@@ -1,7 +1,30 @@
 """What a STEM feed-forward computes between its projections. This file needs nothing but PyTorch."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+# A bigram's hash is (a·previous + b·token) mod p. Stored tables depend on these numbers.
+HASH_A, HASH_B, HASH_P = 1_327_217_885, 889_516_852, 2**31 - 1
+
+
+def bigram_ids(ids: Tensor, previous: Tensor, vocab: int, rows: int, separator: int) -> Tensor:
+    """The row of each pair of tokens, among the `rows` that follow the vocabulary's own.
+
+    `separator` is the token between documents. It counts as following itself, so that no pair spans two documents.
+    """
+    previous = torch.where(ids == separator, separator, previous)
+    return vocab + (HASH_A * previous + HASH_B * ids) % HASH_P % rows
+
+
+def with_bigrams(bags: Tensor, vocab: int, rows: int, separator: int) -> Tensor:
+    """`(batch, positions, bag)` → `(batch, positions, 2·bag)`: each bag's ids, then the rows of their bigrams.
+
+    A sequence starts as a document does, after a separator.
+    """
+    ids = bags.flatten(1).long()
+    pairs = bigram_ids(ids, F.pad(ids[:, :-1], (1, 0), value=separator), vocab, rows, separator)
+    return torch.cat([bags, pairs.view(bags.shape)], dim=-1)
 
 
 def operands(gate: Tensor | None, up: Tensor | None, row: Tensor) -> tuple[Tensor, Tensor]:

@@ -18,7 +18,10 @@ from torchtitan_tst.stem.store import Store
 
 
 class Gradients:
-    """After `finish`, `summed[layer]` is `(touched rows, columns)` in fp32, on the store's device."""
+    """After `finish`, `summed[layer]` is `(touched rows, columns)` in fp32, on the store's device.
+
+    For a row-wise optimizer, `squares[layer]` is then `(touched rows, 1)`: each row's sum of squares over all ranks.
+    """
 
     def __init__(
         self,
@@ -31,6 +34,8 @@ class Gradients:
         self.shape, self.to_host = (len(plan.touched), store.columns), store.device.type != device.type
         self.layout, self.device, self.stream = layout, device, stream
         self.summed: dict[int, Tensor] = {}
+        self.squares: dict[int, Tensor] = {}
+        self._keeps_squares = store.is_rowwise
         self._totals: dict[int, Tensor] = {}
         self._awaited = {layer: set(range(len(plan.microbatches))) for layer in store.layers}
 
@@ -61,12 +66,16 @@ class Gradients:
         if self.stream is not None:
             torch.cuda.current_stream().wait_stream(self.stream)
         # By rows first: one long sum loses digits, and how many would depend on the layout.
-        by_table = [self._totals.pop(layer).norm(dim=1).square().sum() for layer in self._awaited]
-        squares = torch.stack(by_table).sum()
+        squares = torch.stack([self._totals.pop(layer).norm(dim=1) for layer in self._awaited]).square_()
+        if not self._keeps_squares:
+            squares = squares.sum()
         for group in (self.layout.shards, self.layout.tensor):
             if group is not None:
                 dist.all_reduce(squares, group=group)
-        return squares.sqrt()
+        if self._keeps_squares:
+            kept = squares.to("cpu", non_blocking=True) if self.to_host else squares
+            self.squares = dict(zip(self._awaited, kept[..., None], strict=True))
+        return squares.sum().sqrt()
 
     def _total(self, layer: int) -> Tensor:
         if layer not in self._totals:

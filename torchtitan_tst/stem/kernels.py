@@ -29,10 +29,12 @@ def _my_block(width, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _operands(gate, up, rows, slots, position, columns, inside, width, BAG: tl.constexpr):
+def _operands(
+    gate, up, rows, slots, position, columns, inside, width, SLOTS: tl.constexpr, BAG: tl.constexpr
+):
     row = tl.zeros(columns.shape, tl.float32)
-    for slot in range(BAG):
-        index = tl.load(slots + position * BAG + slot)
+    for slot in range(SLOTS):
+        index = tl.load(slots + position * SLOTS + slot)
         row += tl.load(rows + index * width + columns, mask=inside, other=0.0).to(tl.float32)
     activated = row / BAG
     factor = activated
@@ -49,20 +51,32 @@ def _operands(gate, up, rows, slots, position, columns, inside, width, BAG: tl.c
 
 
 @triton.jit
-def gate_forward_kernel(gate, up, rows, slots, out, width, BAG: tl.constexpr, BLOCK: tl.constexpr):
+def gate_forward_kernel(
+    gate, up, rows, slots, out, width, SLOTS: tl.constexpr, BAG: tl.constexpr, BLOCK: tl.constexpr
+):
     """Store `SiLU(activated) * factor` for one block of a position's columns, from its bag's mean row."""
     position, columns, inside = _my_block(width, BLOCK)
-    activated, factor = _operands(gate, up, rows, slots, position, columns, inside, width, BAG)
+    activated, factor = _operands(gate, up, rows, slots, position, columns, inside, width, SLOTS, BAG)
     tl.store(out + position * width + columns, activated * tl.sigmoid(activated) * factor, mask=inside)
 
 
 @triton.jit
 def gate_backward_kernel(
-    gate, up, rows, slots, grad, of_activated, of_factor, width, BAG: tl.constexpr, BLOCK: tl.constexpr
+    gate,
+    up,
+    rows,
+    slots,
+    grad,
+    of_activated,
+    of_factor,
+    width,
+    SLOTS: tl.constexpr,
+    BAG: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
     """Store the gradients of the SiLU's input and of its factor, for one block of a position's columns."""
     position, columns, inside = _my_block(width, BLOCK)
-    activated, factor = _operands(gate, up, rows, slots, position, columns, inside, width, BAG)
+    activated, factor = _operands(gate, up, rows, slots, position, columns, inside, width, SLOTS, BAG)
     here = position * width + columns
     incoming = tl.load(grad + here, mask=inside, other=0.0).to(tl.float32)
     sigmoid = tl.sigmoid(activated)
@@ -152,17 +166,31 @@ def _launch(kernel, like, *args, max_block=MAX_BLOCK, **constants):
             kernel[rows, triton.cdiv(width, block)](*args, width, **constants, BLOCK=block)
 
 
-def gate_forward(gate, up, rows, slots, dtype):
+def _bag(slots, rows_per_token):
+    return {"SLOTS": slots.shape[1], "BAG": slots.shape[1] // rows_per_token}
+
+
+def gate_forward(gate, up, rows, slots, dtype, rows_per_token=1):
     """`formula.gated` on each bag's mean row, for `slots: (positions, bag)`. Returns `(positions, ffn)`."""
     out = rows.new_empty(len(slots), rows.shape[1], dtype=dtype)
-    _launch(gate_forward_kernel, out, gate, up, rows, slots.contiguous(), out, BAG=slots.shape[1])
+    _launch(gate_forward_kernel, out, gate, up, rows, slots.contiguous(), out, **_bag(slots, rows_per_token))
     return out
 
 
-def gate_backward(grad, gate, up, rows, slots):
+def gate_backward(grad, gate, up, rows, slots, rows_per_token=1):
     """The gradients of the SiLU's input and of its factor, given the gradient of `gate_forward`'s output."""
     grads = torch.empty_like(grad), torch.empty_like(grad)
-    _launch(gate_backward_kernel, grad, gate, up, rows, slots.contiguous(), grad, *grads, BAG=slots.shape[1])
+    _launch(
+        gate_backward_kernel,
+        grad,
+        gate,
+        up,
+        rows,
+        slots.contiguous(),
+        grad,
+        *grads,
+        **_bag(slots, rows_per_token),
+    )
     return grads
 
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from torchtitan_tst.devices import large_empty
-from torchtitan_tst.stem import adamw
 from torchtitan_tst.stem.exchange import Layout, Route
 from torchtitan_tst.stem.feed_forward import Lookup
 from torchtitan_tst.stem.gradients import Gradients
@@ -29,6 +28,7 @@ class Serving:
     device: torch.device
     dtype: torch.dtype
     prefetcher: Prefetcher | None
+    rows_per_token: int
 
 
 class PendingLookup:
@@ -81,7 +81,7 @@ class Step:
         if self.in_place:
             return table.weight[part]
         rows = self.rows[layer][part]
-        adamw.read(table, self.ids[part], self.coefficients[part], rows)
+        self.serving.store.optimizer.read(table, self.ids[part], self.coefficients[part], rows)
         return rows
 
     def fetch(self, ids: Tensor, number: int) -> dict[int, PendingLookup]:
@@ -104,7 +104,7 @@ class Step:
                 rows.requires_grad_().register_post_accumulate_grad_hook(take_gradient)
             for varying in (rows, readers.starts):
                 vary_first_size(varying)
-            return Lookup(rows, slots, *readers)
+            return Lookup(rows, slots, *readers, serving.rows_per_token)
 
         return {layer: PendingLookup(partial(begin, layer)) for layer in self.served}
 

@@ -1,9 +1,9 @@
-"""This rank's columns of every table, with their AdamW state. Rows are brought up to date only when read."""
+"""This rank's columns of every table, with their optimizer's state. Rows are brought up to date only when read."""
 
 import math
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -11,14 +11,15 @@ from torch import Tensor
 
 from torchtitan_tst.devices import to_device
 from torchtitan_tst.errors import refuse_newer_format
-from torchtitan_tst.stem import adamw
-from torchtitan_tst.stem.adamw import Table
+from torchtitan_tst.stem import adamw, rowwise
 from torchtitan_tst.stem.idle import FIRST_MOMENT, SECOND_MOMENT, IdleSteps
 
 VERSION = 1
-BYTES_PER_ELEMENT = 12  # the weight and two moments
+BYTES_PER_ELEMENT = {"adamw": 12, "rowwise": 4}  # the weight, and under AdamW two moments
 DRAW_COLUMNS = 32
 SETTLE_ELEMENTS = 1 << 24
+
+Table = adamw.Table | rowwise.Table
 
 
 class Store:
@@ -26,9 +27,11 @@ class Store:
 
     def __init__(self, tables: dict[int, Table], betas: tuple[float, float], eps: float) -> None:
         self._tables, self.layers = tables, list(tables)
-        self.idle = IdleSteps(betas, eps)
-        first = next(iter(tables.values())).weight
-        (self.vocab, self.columns), self.device = first.shape, first.device
+        first = next(iter(tables.values()))
+        self.is_rowwise = isinstance(first, rowwise.Table)
+        self.optimizer: Any = rowwise if self.is_rowwise else adamw  # the module that reads and updates rows
+        self.idle = IdleSteps((0.0, betas[1]) if self.is_rowwise else betas, eps)
+        (self.vocab, self.columns), self.device = first.weight.shape, first.weight.device
         self.clocks = np.zeros(self.vocab, np.int64)  # the step of each row's last update
         self.revision = 0  # counts the changes to the clocks, each of which outdates `coefficients`
         self._owed: dict[int, Callable[[], None]] = {}
@@ -79,34 +82,43 @@ class Store:
         device: torch.device,
         betas: tuple[float, float],
         eps: float,
+        optimizer: Literal["adamw", "rowwise"] = "adamw",
     ) -> "Store":
         """A store of empty tables, each `(vocab, columns)`, for `draw` or a checkpoint to fill."""
-        tables = {layer: Table(*(_zeros(vocab, columns, device) for _ in Table._fields)) for layer in layers}
-        return cls(tables, betas, eps)
+        kind, widths = (
+            (rowwise.Table, [columns, 1]) if optimizer == "rowwise" else (adamw.Table, [columns] * 3)
+        )
+        return cls({layer: kind(*(_zeros(vocab, n, device) for n in widths)) for layer in layers}, betas, eps)
 
-    def draw(self, width: int, columns: range, scale: float, seed: int, device: torch.device) -> None:
-        """Xavier-normal values for these columns of a `width`-wide table, the same however it is split."""
-        std = scale * math.sqrt(2 / (self.vocab + width))
+    def draw(
+        self, width: int, columns: range, scale: float, seed: int, device: torch.device, bigram_rows: int = 0
+    ) -> None:
+        """Xavier-normal values for these columns of a `width`-wide table, the same however it is split.
+
+        The last `bigram_rows` stay zero, so that a pair of tokens adds nothing until it has been trained on.
+        """
+        tokens = self.vocab - bigram_rows
+        std = scale * math.sqrt(2 / (tokens + width))
         generator = torch.Generator(device)
         for layer, table in self.tables.items():
             for block in range(columns.start // DRAW_COLUMNS, -(-columns.stop // DRAW_COLUMNS) if std else 0):
                 generator.manual_seed(int(np.random.SeedSequence([seed, layer, block]).generate_state(1)[0]))
-                values = torch.randn(self.vocab, DRAW_COLUMNS, generator=generator, device=device) * std
+                values = torch.randn(tokens, DRAW_COLUMNS, generator=generator, device=device) * std
                 first = block * DRAW_COLUMNS - columns.start
-                target = table.weight[:, max(first, 0) : first + DRAW_COLUMNS]
+                target = table.weight[:tokens, max(first, 0) : first + DRAW_COLUMNS]
                 target.copy_(values[:, max(-first, 0) :][:, : target.shape[1]])
 
     def coefficients(self, ids: np.ndarray) -> np.ndarray:
-        """The numbers by which `adamw` brings these rows up to date."""
+        """The numbers by which the optimizer brings these rows up to date."""
         return self.idle.coefficients(self.clocks[ids])
 
     def _address(self, ids: np.ndarray) -> tuple[Tensor, Tensor]:
         return to_device(ids, self.device), to_device(self.coefficients(ids), self.device)
 
     def current(self, layer: int, ids: np.ndarray) -> Tensor:
-        """A copy of these rows, as dense AdamW would have left them."""
+        """A copy of these rows, as a dense optimizer would have left them."""
         rows = torch.empty(len(ids), self.columns, device=self.device)
-        adamw.read(self.table(layer), *self._address(ids), rows)
+        self.optimizer.read(self.table(layer), *self._address(ids), rows)
         return rows
 
     def settle(self) -> None:
@@ -116,10 +128,11 @@ class Store:
             chosen, coefficients = self._address(ids)
             rows = torch.empty(len(ids), self.columns, device=self.device)
             for table in self.tables.values():
-                adamw.read(table, chosen, coefficients, rows)
+                self.optimizer.read(table, chosen, coefficients, rows)
                 table.weight[chosen] = rows
-                table.exp_avg[chosen] *= coefficients[:, FIRST_MOMENT, None]
-                table.exp_avg_sq[chosen] *= coefficients[:, SECOND_MOMENT, None]
+                table[-1][chosen] *= coefficients[:, SECOND_MOMENT, None]
+                if isinstance(table, adamw.Table):
+                    table.exp_avg[chosen] *= coefficients[:, FIRST_MOMENT, None]
         self.clocks[:] = self.idle.step
         self.revision += 1
 

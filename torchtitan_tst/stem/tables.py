@@ -28,7 +28,7 @@ from torchtitan_tst.stem.gradients import Gradients
 from torchtitan_tst.stem.plan import Planner, StepPlan
 from torchtitan_tst.stem.prefetch import Prefetcher
 from torchtitan_tst.stem.step import PendingLookup, Serving, Step
-from torchtitan_tst.stem.store import Store
+from torchtitan_tst.stem.store import Store, Table
 
 
 @dataclass
@@ -48,6 +48,7 @@ class Tables:
 
     Gradients are summed over ranks, then multiplied by `grad_scale`. With `host`, the store is in host memory,
     and a background thread reads and updates it. All ranks of a layout make the same calls in the same order.
+    With `bigrams`, all ids are as `formula.with_bigrams` gives them.
     """
 
     grad_scale = 1.0
@@ -61,10 +62,12 @@ class Tables:
         dtype: torch.dtype,
         *,
         host: bool,
+        bigrams: bool = False,
     ) -> None:
         self.store, self.device = store, device
         self.last_norm = torch.zeros(())
-        self._serving = Serving(store, width, layout, device, dtype, Prefetcher(device) if host else None)
+        prefetcher = Prefetcher(device) if host else None
+        self._serving = Serving(store, width, layout, device, dtype, prefetcher, 2 if bigrams else 1)
         self._planner = Planner(layout, store.vocab, device, on_cpu=store.device.type == "cpu")
         self._planning = worker_thread("stem-plan", device)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
@@ -127,7 +130,7 @@ class Tables:
         return announced.norm
 
     def step(self, lr: float, weight_decay: float, max_norm: float) -> None:
-        """Clip the step's gradient to `max_norm`, and apply AdamW. Host tables finish in the background."""
+        """Clip the step's gradient to `max_norm`, and update the rows. Host tables finish in the background."""
         store, (step, gradients) = self.store, self._running()
         self.last_norm = self.grad_norm()
         divisor = ((self.last_norm + 1e-6) / max_norm).clamp(min=1).div(self.grad_scale)
@@ -136,15 +139,17 @@ class Tables:
         how = adamw.Update(store.idle.step + 1, lr, weight_decay, store.idle.betas, store.idle.eps)
         address = step.ids, step.coefficients
 
-        def update(rows: Tensor | None, grad: Tensor, table: adamw.Table) -> None:
+        def update(rows: Tensor | None, grad: Tensor, squares: Tensor | None, table: Table) -> None:
             wait_for_gradients()
+            means = () if squares is None else (squares / self._serving.width,)
             if rows is None:
-                adamw.update_in_place(table, grad, divisor, how)
+                store.optimizer.update_in_place(table, grad, divisor, how, *means)
             else:
-                adamw.update(table, *address, rows, grad, divisor, how)
+                store.optimizer.update(table, *address, rows, grad, divisor, how, *means)
 
         for layer in store.layers:
-            store.update(layer, partial(update, step.rows.pop(layer, None), gradients.summed.pop(layer)))
+            grad, squares = gradients.summed.pop(layer), gradients.squares.pop(layer, None)
+            store.update(layer, partial(update, step.rows.pop(layer, None), grad, squares))
         if prefetcher := self._serving.prefetcher:
             # The next step asks for the tables one by one, so its first layers run beside the later updates.
             prefetcher.worker.submit(store.table, store.layers[0])

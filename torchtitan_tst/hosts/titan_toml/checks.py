@@ -157,12 +157,16 @@ def check_model(config: Config, args: Any) -> None:
     )
 
 
+def has_stock_optimizers(spec: TrainSpec) -> bool:
+    """Whether the train spec builds its optimizers with one of TorchTitan's own functions."""
+    return spec.build_optimizers_fn in (build_optimizers, build_optimizers_with_moe_load_balancing)
+
+
 def _check_spec(config: Config, spec: TrainSpec, args: Any) -> None:
     """Refuse an optimizer that the train spec cannot build, and scoring a model that cannot be exported."""
-    is_stock = spec.build_optimizers_fn in (build_optimizers, build_optimizers_with_moe_load_balancing)
     refuse(
-        is_stock and config.optimizer.name not in ("Adam", "AdamW"),
-        f"optimizer.name = {config.optimizer.name!r} must be 'AdamW' or 'Adam'.",
+        has_stock_optimizers(spec) and config.optimizer.name not in ("Adam", "AdamW", "Muon"),
+        f"optimizer.name = {config.optimizer.name!r} must be 'AdamW', 'Adam' or 'Muon'.",
     )
     if config.evaluation.tasks:
         model = f"{config.model.name} {config.model.flavor}"

@@ -40,6 +40,11 @@ class Model(sections.Shape, stock.Model):
 
 
 @dataclass
+class Optimizer(sections.OptimizerKeys, stock.Optimizer):
+    """TorchTitan's `[optimizer]`, with our keys. The name may also be Muon."""
+
+
+@dataclass
 class Checkpoint(stock.Checkpoint):
     """TorchTitan's `[checkpoint]`, with defaults that lose no work."""
 
@@ -55,6 +60,7 @@ class TrainerConfig(sections.JobConfig, stock.JobConfig):
     """Train with TorchTitan, token superposition and STEM."""
 
     model: Model = field(default_factory=Model)
+    optimizer: Optimizer = field(default_factory=Optimizer)
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
 
 
@@ -175,7 +181,8 @@ def settle(config: Config) -> None:
     for section in fields(sections.JobConfig):
         assert isinstance(section.type, type)
         values = getattr(config, section.name)
-        known = {key.name: getattr(values, key.name) for key in fields(section.type)}
+        # A config module's own [optimizer] or [loss] takes the place of ours, whose keys then keep their defaults.
+        known = {key: vars(values).setdefault(key, default) for key, default in vars(section.type()).items()}
         _check_values(section.type, known, f"{section.name}.")
     _let_a_flag_replace_the_length(config)
 

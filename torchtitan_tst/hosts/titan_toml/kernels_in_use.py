@@ -21,14 +21,17 @@ def check_kernels(run: Run, model_parts: list[Any], device: torch.device) -> Non
         shards = torch.arange(run.model_args.vocab_size).chunk(dims.tp)
         vocab = len(shards[dims.get_mesh("tp").get_local_rank() if dims.tp_enabled else 0])
         bags = {1, schedule.target_bag if with_bags else 1}
-        kernel_checks.check_head(vocab, bags, dtype, device, sharded=dims.tp_enabled)
+        sampled = bool(run.config.loss.sampled_tokens)
+        kernel_checks.check_head(vocab, bags, dtype, device, sharded=dims.tp_enabled, sampled=sampled)
     if run.start.stem:
         module, bags = model_parts[0].stem_tables, {1, schedule.input_bag if with_bags else 1}
         store, width = module.tables.store, module.width // dims.tp
-        kernel_checks.check_feed_forward(width, run.start.stem["mode"], bags, dtype, device)
+        kernel_checks.check_feed_forward(
+            width, run.start.stem["mode"], bags, dtype, device, 2 if run.bigram_rows else 1
+        )
         if (shard_ranks := dims.dp_shard * dims.cp) > 1:
             kernel_checks.check_gradient_sum(-(-width // shard_ranks), dtype, device)
-        if run.config.stem.placement == "device" and store.columns:
+        if run.config.stem.placement == "device" and store.columns and not store.is_rowwise:
             kernel_checks.check_table_update(store.columns, store.idle.betas, store.idle.eps, device)
     logger.info(
         f"The Triton kernels match their PyTorch twins (checked in {time.perf_counter() - start:.1f} s)."

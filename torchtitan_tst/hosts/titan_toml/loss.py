@@ -5,6 +5,7 @@ from torch import Tensor
 from torchtitan.distributed import ParallelDims
 
 from torchtitan_tst.hosts.titan_toml.checks import is_ddp
+from torchtitan_tst.hosts.titan_toml.data.sampler import Sampler
 from torchtitan_tst.hosts.titan_toml.run import Run
 from torchtitan_tst.superposition.loss import bag_cross_entropy
 from torchtitan_tst.superposition.schedule import slot_weights
@@ -13,8 +14,8 @@ from torchtitan_tst.superposition.schedule import slot_weights
 class BagLoss:
     """The train spec's loss: a sum over targets, which the trainer divides by their count."""
 
-    def __init__(self, run: Run, dims: ParallelDims, device: torch.device) -> None:
-        self.run, self.dims = run, dims
+    def __init__(self, run: Run, dims: ParallelDims, device: torch.device, sampler: Sampler | None) -> None:
+        self.run, self.dims, self.sampler = run, dims, sampler
         self.vocab_group = dims.get_mesh("tp").get_group() if dims.tp_enabled else None
         self.slot_weights = slot_weights(run.schedule.weighting, run.schedule.target_bag).to(device)
 
@@ -23,8 +24,17 @@ class BagLoss:
         targets = labels if labels.ndim == 3 else labels[..., None]
         slots = targets.shape[-1]
         weights = self.slot_weights if slots > 1 else None
-        chunk = self.run.config.speed.head_chunk
-        loss = bag_cross_entropy(*factors, targets, weights, "sum", vocab_group=self.vocab_group, chunk=chunk)
+        config, is_training = self.run.config, torch.is_grad_enabled()
+        loss = bag_cross_entropy(
+            *factors,
+            targets,
+            weights,
+            "sum",
+            z_loss=config.loss.z_loss if is_training else 0.0,
+            sample=self.sampler.sample if is_training and self.sampler else None,
+            vocab_group=self.vocab_group,
+            chunk=config.speed.head_chunk,
+        )
         if self.dims.pp_enabled:
             # A pipeline runs backward on this sum, and TorchTitan divides only the loss that it reports.
             return with_gradient_times(loss, 1 / (self.run.positions_per_step * slots))

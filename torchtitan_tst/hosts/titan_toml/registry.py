@@ -48,7 +48,12 @@ def is_plain_torchtitan(config: Config) -> bool:
     if isinstance(_find(config.model.name), ExtendedSpec):
         return False
     unset = {key: section for key, section in vars(sections.JobConfig()).items() if key != "model"}
-    if any(vars(getattr(config, key)) != vars(section) for key, section in unset.items()):
+    changed = (
+        getattr(getattr(config, name), key, default) != default
+        for name, section in unset.items()
+        for key, default in vars(section).items()
+    )
+    if any(changed):
         raise _not_extended(config.model.name)
     return True
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch import Tensor
 from torchtitan.components.tokenizer import BaseTokenizer, build_hf_tokenizer
 from torchtitan.config import TORCH_DTYPE_MAP
 from torchtitan.distributed import ParallelDims
@@ -26,6 +27,7 @@ from torchtitan_tst.runs.folder import RunFolder
 from torchtitan_tst.runs.identity import refuse_other_initial_weights, refuse_plain_changes
 from torchtitan_tst.runs.origin import Origin, find_origin
 from torchtitan_tst.runs.record import Record, continued, unseen_settings
+from torchtitan_tst.stem.formula import with_bigrams
 from torchtitan_tst.superposition.schedule import Schedule
 
 
@@ -41,6 +43,7 @@ class Run:
     origin: Origin | None
     start: Record
     started_at: float | None = None
+    skipped_flops: int = 0  # by the sampled softmax, in this launch's steps so far
     survey: Survey = field(init=False)  # once the data has been opened
 
     @classmethod
@@ -53,6 +56,12 @@ class Run:
         args = model_args_for(config, spec.model_args)
         checks.check_model(config, args)
         checks.check_layout(config, spec, args, dims)
+        config.loss.check(args.vocab_size)
+        checks.refuse(
+            config.loss.sampled_tokens and dims.pp_enabled,
+            "loss.sampled_tokens does not work in a pipeline. Set it to 0, or "
+            "parallelism.pipeline_parallel_degree to 1.",
+        )
 
         start = Record(
             schedule=config.superposition.schedule(config.training.steps),
@@ -117,6 +126,28 @@ class Run:
         return getattr(self.tokenizer, "bos_id", None) if eos is None else eos
 
     @property
+    def bigram_rows(self) -> int:
+        """In each of STEM's tables."""
+        return (self.start.stem or {}).get("bigram_rows", 0)
+
+    @property
+    def table_rows(self) -> int:
+        """In each of STEM's tables: the vocabulary's, then the bigrams'."""
+        return self.model_args.vocab_size + self.bigram_rows
+
+    @property
+    def bigram_separator(self) -> int:
+        """What stands before a document's first token. Without a separator, an id that no token has."""
+        return self.model_args.vocab_size if self.separator is None else self.separator
+
+    def table_inputs(self, ids: Tensor) -> dict[str, Tensor]:
+        """The model's extra input for tables with bigram rows, from whole sequences of tokens or bags."""
+        if not self.bigram_rows:
+            return {}
+        bags, vocab = torch.atleast_3d(ids), self.model_args.vocab_size
+        return {"table_ids": with_bigrams(bags, vocab, self.bigram_rows, self.bigram_separator)}
+
+    @property
     def read_plan(self) -> ReadPlan:
         """What the loader must read for this run's batch size, sequence length and schedule."""
         schedule, training = self.schedule, self.config.training
@@ -153,6 +184,7 @@ class Run:
             step=step,
             tokens=start.tokens + positions * self.schedule.tokens_per_position(start.step + 1, step),
             positions=start.positions + positions * (step - start.step),
+            skipped_flops=start.skipped_flops + self.skipped_flops,
             seconds=start.seconds + (time.perf_counter() - self.started_at if self.started_at else 0),
         )
 

@@ -20,11 +20,12 @@ from torchtitan.tools.logging import logger
 from torchtitan_tst.collectives import barrier, on_first_rank_without_timeout
 from torchtitan_tst.data import downloads
 from torchtitan_tst.errors import UsageError, exit_with
-from torchtitan_tst.hosts.titan_toml import low_precision
+from torchtitan_tst.hosts.titan_toml import low_precision, optimizer
 from torchtitan_tst.hosts.titan_toml.accumulation import reduce_once
 from torchtitan_tst.hosts.titan_toml.checks import check_no_stop_file, refuse
 from torchtitan_tst.hosts.titan_toml.config import Config, run_folder
 from torchtitan_tst.hosts.titan_toml.data.batches import Batches
+from torchtitan_tst.hosts.titan_toml.data.sampler import Sampler
 from torchtitan_tst.hosts.titan_toml.data.sequences import open_sequences, validation_sequences
 from torchtitan_tst.hosts.titan_toml.describe import launch_record
 from torchtitan_tst.hosts.titan_toml.fixes import cpu, hugging_face, rope
@@ -99,6 +100,7 @@ def build_model(run: Run) -> Any:
             stem_checks.check(run, built)
             stem.convert(built, run)
             built.stem_tables.await_dense_weights = from_dense
+    optimizer.check(run, built)
     if run.origin:
         check_weights(
             run.origin, {name: tuple(w.shape) for name, w in built.state_dict().items()}, as_dict(args)
@@ -168,7 +170,8 @@ class Builder:
                 logger.warning(
                     "The data is read from its start. Later restarts will go on from where it then is."
                 )
-        self.batches = Batches(run, sequences, self.lifecycle)
+        sampler = Sampler(run, self.device) if job_config.loss.sampled_tokens else None
+        self.batches = Batches(run, sequences, self.lifecycle, sampler)
         return self.batches
 
     def model(self, model_args: Any) -> nn.Module:
@@ -190,7 +193,7 @@ class Builder:
 
     def loss(self, job_config: Config, *, parallel_dims: ParallelDims, **unused: Any) -> BagLoss:
         """Build the fused loss, which serves both phases."""
-        return BagLoss(self.run, parallel_dims, self.device)
+        return BagLoss(self.run, parallel_dims, self.device, self.batches.sampler)
 
     def parallelize(self, part: nn.Module, parallel_dims: ParallelDims, job_config: Config) -> nn.Module:
         """Apply the stock spec's parallelism to a model or pipeline stage, then the fixes that its layout needs."""
@@ -213,8 +216,9 @@ class Builder:
         return schedule, parts, *has_ends
 
     def optimizers(self, parts: list[Any], optimizer_config: Any, parallel_dims: ParallelDims) -> Any:
-        """Build the stock optimizers, allocate and attach any STEM tables, and register what happens at the switch."""
-        run, optimizers = self.run, self.stock.build_optimizers_fn(parts, optimizer_config, parallel_dims)
+        """Build the optimizers, allocate and attach any STEM tables, and register what happens at the switch."""
+        run = self.run
+        optimizers = optimizer.build(run, parts, optimizer_config, parallel_dims, self.device)
         self.lifecycle.at_switch.append(partial(switch, run, parts, optimizers))
         if run.config.speed.reduce_once and parallel_dims.fsdp_enabled:
             reduce_once(parts[0], run)

@@ -68,7 +68,7 @@ class Validator(BaseValidator):
                 sequences[:, :-1].clamp(min=0).to(device),
                 sequences[:, 1:, None].contiguous().to(device),
             )
-            kwargs: dict[str, Any] = {}
+            kwargs: dict[str, Any] = self.run.table_inputs(inputs)
             if getattr(self.run.model_args, "attn_type", "sdpa") in ("flex", "varlen"):
                 first_part: Any = model_parts[0]
                 kwargs["attention_masks"] = first_part.get_attention_masks(inputs, self.run.tokenizer)

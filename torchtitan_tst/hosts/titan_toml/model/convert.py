@@ -31,17 +31,21 @@ class BagModel(nn.Module):
         tokens: Tensor,
         *args: Any,
         bags: Tensor | None = None,
+        table_ids: Tensor | None = None,
         microbatch: int | None = None,
         **kwargs: Any,
     ) -> Any:
         """`tokens: (batch, positions)` stand in for `bags: (batch, positions, bag)`, if there are any.
 
+        `table_ids` are the rows that each position reads of STEM's tables, if those are not just its tokens'.
         `microbatch` is the number of this one in its step. Validation and pipelines give none.
         """
+        if table_ids is not None:
+            table_ids = local_bags(table_ids, tokens, kwargs.get("positions"))
         if bags is not None and self.tok_embeddings is not None:
             tokens = local_bags(bags, tokens, kwargs.get("positions"))
         if self.by_token:
-            self.by_token.start(tokens, microbatch)
+            self.by_token.start(tokens if table_ids is None else table_ids, microbatch)
         return super().forward(tokens, *args, **kwargs)
 
     def init_weights(self, buffer_device: torch.device | None = None) -> None:

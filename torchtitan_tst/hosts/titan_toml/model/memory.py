@@ -11,11 +11,12 @@ from torchtitan.config import TORCH_DTYPE_MAP
 
 from torchtitan_tst.hosts.titan_toml.fixes.experts import moe_layers
 from torchtitan_tst.hosts.titan_toml.model.stem_checks import (
-    distinct_ids,
     host_bytes_needed,
     share_of_rows,
+    share_read_by,
     table_bytes,
 )
+from torchtitan_tst.hosts.titan_toml.optimizer import muon_matrices, uses_muon
 from torchtitan_tst.hosts.titan_toml.run import Run
 from torchtitan_tst.runs.plan import Sizes
 from torchtitan_tst.stem.feed_forward import StemFeedForward
@@ -49,7 +50,11 @@ def estimate(run: Run, whole: Any, sizes: Sizes) -> dict[str, float]:
     # The embedding's gradient comes last, and is whole in two precisions while FSDP reduces it.
     at_the_end = gradients - kept_gradients + (compute + FP32) * head
 
-    uses = {"weights and Adam's moments": 3.0 * stored * shard, "weights in use": in_use}
+    # Muon keeps one moment for a matrix, where AdamW keeps two.
+    with_one = (
+        sum(matrix.numel() for matrix in muon_matrices(whole)) / sizes.backbone if uses_muon(run) else 0
+    )
+    uses = {"weights and their moments": (3.0 - with_one) * stored * shard, "weights in use": in_use}
     if activations + at_the_head > at_the_end:
         uses |= {"gradients": kept_gradients, "activations": activations, "fused head": at_the_head}
     else:
@@ -112,10 +117,10 @@ def _kept_by_block(block: nn.Module, dim: int, compiled: bool) -> float:
 
 def _table_rows(run: Run, sizes: Sizes) -> float:
     """This rank's columns of the step's rows and of their gradient, and the whole rows of one microbatch."""
-    config, vocab, compute = run.config, run.model_args.vocab_size, run.compute_dtype.itemsize
+    config, compute = run.config, run.compute_dtype.itemsize
     tokens = config.training.local_batch_size * config.training.seq_len * run.schedule.input_bag
     per_element = compute if config.stem.placement == "host" else FP32
     if run.microbatches > 1:
         per_element += FP32
     held = per_element * share_of_rows(run) * run.dims.dp_replicate / run.dims.world_size
-    return sizes.tables * (held + compute * distinct_ids(tokens, vocab) / vocab / run.dims.tp)
+    return sizes.tables * (held + compute * share_read_by(tokens, run) / run.dims.tp)

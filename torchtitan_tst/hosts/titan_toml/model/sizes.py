@@ -20,6 +20,6 @@ def count(model: Any, args: Any, seq_len: int) -> Sizes:
         unused_experts=sum(
             size - size * moe.router.top_k // moe.experts.num_experts for size, moe in experts
         ),
-        tables=0 if tables is None else len(tables.layer_ids) * tables.vocab * tables.width,
+        tables=0 if tables is None else len(tables.layer_ids) * tables.rows * tables.width,
         flops_per_position=int(flops),
     )

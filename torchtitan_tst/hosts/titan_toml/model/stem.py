@@ -65,7 +65,7 @@ def convert(model: Any, run: Run) -> None:
         dense = block.feed_forward
         block.feed_forward = FeedForward(dense.w1, dense.w2, dense.w3, run.start.stem["mode"])
         pass_on(block, "feed_forward")
-    model.stem_tables = TableModule(run.start.stem["layers"], run.model_args.vocab_size, dense.w2.in_features)
+    model.stem_tables = TableModule(run.start.stem["layers"], run.table_rows, dense.w2.in_features)
     model.by_token = _RowsByToken(model.stem_tables, run.start.stem["layers"])
 
 
@@ -74,12 +74,13 @@ class TableModule(nn.Module):
 
     tables: Tables
     mesh: DeviceMesh | None
+    columns: range  # this rank's
 
-    def __init__(self, layers: list[int], vocab: int, width: int) -> None:
+    def __init__(self, layers: list[int], rows: int, width: int) -> None:
         super().__init__()
-        self.layer_ids, self.vocab, self.width = layers, vocab, width
+        self.layer_ids, self.rows, self.width = layers, rows, width
         for layer in layers:
-            setattr(self, str(layer), torch.empty(vocab, width, device="meta"))
+            setattr(self, str(layer), torch.empty(rows, width, device="meta"))
         self.await_dense_weights = False  # then the tables are left out of the state dict until those load
         self.after_load: Callable[[], None] | None = None
 
@@ -99,15 +100,26 @@ class TableModule(nn.Module):
             # The mesh may hand out the group that FSDP uses, and the two would then wait for each other.
             own = {name: group_like(group, timeout) for name, group in groups.items() if group.size() > 1}
             layout = Layout(**own, timeout=timeout)
-        columns, host = layout.columns(self.width), section.placement == "host"
+        self.columns, host = layout.columns(self.width), section.placement == "host"
         if host and torch.get_num_threads() == 1:  # torchrun's default, on which the update takes seconds
             torch.set_num_threads(cores_per_rank(int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
         betas = (config.optimizer.beta1, config.optimizer.beta2)
         home = torch.device("cpu") if host else device
-        store = Store.zeros(self.layer_ids, self.vocab, len(columns), home, betas, config.optimizer.eps)
+        store = Store.zeros(
+            self.layer_ids, self.rows, len(self.columns), home, betas, config.optimizer.eps, section.optimizer
+        )
         if run.origin is None or self.await_dense_weights:
-            store.draw(self.width, columns, section.start_scale, torch.initial_seed(), device)
-        self.tables = Tables(store, self.width, layout, device, run.compute_dtype, host=host)
+            store.draw(
+                self.width,
+                self.columns,
+                section.start_scale,
+                torch.initial_seed(),
+                device,
+                section.bigram_rows,
+            )
+        self.tables = Tables(
+            store, self.width, layout, device, run.compute_dtype, host=host, bigrams=section.bigram_rows > 0
+        )
         if is_ddp(dims):  # the loss is scaled up for DDP's average, which the tables take no part in
             self.tables.grad_scale = 1 / dims.dp_replicate
         for layer, table in store.tables.items():
@@ -119,7 +131,7 @@ class TableModule(nn.Module):
         if self.mesh is None:
             return columns
         # from_local would copy a host table to the mesh's device.
-        shape = torch.Size((self.vocab, self.width))
+        shape = torch.Size((self.rows, self.width))
         placements = [Replicate(), Shard(1), Shard(1)]
         like = DTensor.from_local(
             columns.to("meta"), self.mesh, placements, shape=shape, stride=(self.width, 1)

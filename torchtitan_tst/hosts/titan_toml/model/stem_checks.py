@@ -1,5 +1,6 @@
 """Refuse STEM runs that cannot work, and starts that would lose a checkpoint's tables."""
 
+import math
 import os
 from typing import Any
 
@@ -13,6 +14,7 @@ from torchtitan_tst.hosts.titan_toml.fixes import cpu
 from torchtitan_tst.hosts.titan_toml.fixes.experts import moe_layers
 from torchtitan_tst.hosts.titan_toml.run import Run
 from torchtitan_tst.runs.plan import Sizes
+from torchtitan_tst.runs.saved_tables import is_rowwise
 from torchtitan_tst.stem.idle import IdleSteps
 from torchtitan_tst.stem.plan import WHOLE_FROM
 from torchtitan_tst.stem.store import BYTES_PER_ELEMENT
@@ -46,7 +48,15 @@ def check(run: Run, model: Any) -> None:
         optimizer.lr * config.stem.lr_scale * decay >= 1,
         "optimizer.lr × stem.lr_scale × stem.weight_decay must be below 1, or decay would erase the tables.",
     )
-    IdleSteps((optimizer.beta1, optimizer.beta2), optimizer.eps)
+    wants_rowwise = config.stem.optimizer == "rowwise"
+    IdleSteps((0.0 if wants_rowwise else optimizer.beta1, optimizer.beta2), optimizer.eps)
+    if saved := run.restores("optimizer"):
+        refuse(
+            is_rowwise(saved) != wants_rowwise,
+            f"stem.optimizer is {config.stem.optimizer!r}, but the tables of {saved.path} were trained with the "
+            "other one. Set it back, or add --checkpoint.exclude_from_loading optimizer to start the optimizers "
+            "afresh.",
+        )
 
 
 def starts_from_dense_weights(run: Run) -> bool:
@@ -58,7 +68,7 @@ def starts_from_dense_weights(run: Run) -> bool:
         found = run.origin.saved.stem
         refuse(
             found and found != method,
-            f"{run.origin.saved.path} has tables, with {found}. Give stem.layers and stem.mode those values.",
+            f"{run.origin.saved.path} has tables, with {found}. Give [stem] those values.",
         )
         dense = found is None
     if dense and method and method["mode"] != "add":
@@ -68,24 +78,36 @@ def starts_from_dense_weights(run: Run) -> bool:
 
 def table_bytes(run: Run, sizes: Sizes) -> int:
     """What each rank stores."""
-    return sizes.tables * BYTES_PER_ELEMENT * run.dims.dp_replicate // run.dims.world_size
+    return (
+        sizes.tables
+        * BYTES_PER_ELEMENT[run.config.stem.optimizer]
+        * run.dims.dp_replicate
+        // run.dims.world_size
+    )
 
 
-def distinct_ids(tokens: int, vocab: int) -> float:
-    """Heaps' law, fitted to English prose in Llama 3's vocabulary: 16k tokens hold 3,900 ids, and 512k 31,000."""
-    return min(vocab, tokens, 11.5 * tokens**0.6)
+def share_read_by(tokens: int, run: Run) -> float:
+    """The share of a table's rows that so many tokens are likely to read.
+
+    By Heaps' law, fitted to English prose: 16k tokens hold 3,900 ids and 11,300 pairs, and 512k hold 31,000 ids and
+    230,000 pairs. Pairs fall on the bigram rows at random.
+    """
+    ids, pairs = min(run.model_args.vocab_size, tokens, 11.5 * tokens**0.6), min(tokens, 2.6 * tokens**0.865)
+    bigrams = run.bigram_rows and -run.bigram_rows * math.expm1(-pairs / run.bigram_rows)
+    return (ids + bigrams) / run.table_rows
 
 
 def share_of_rows(run: Run) -> float:
     """The share of each table that a step is likely to work on."""
-    vocab = run.model_args.vocab_size
-    share = distinct_ids(run.positions_per_step * run.schedule.input_bag, vocab) / vocab
+    share = share_read_by(run.positions_per_step * run.schedule.input_bag, run)
     return 1 if run.config.stem.placement == "host" and share > WHOLE_FROM else share
 
 
 def host_bytes_needed(run: Run, sizes: Sizes) -> float:
     """What a rank's host tables take in all: their state, and a step's buffers."""
-    return table_bytes(run, sizes) * (1 + share_of_rows(run) * HOST_BUFFER_BYTES / BYTES_PER_ELEMENT)
+    return table_bytes(run, sizes) * (
+        1 + share_of_rows(run) * HOST_BUFFER_BYTES / BYTES_PER_ELEMENT[run.config.stem.optimizer]
+    )
 
 
 def check_fit(

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,8 +11,8 @@ from torchtitan.components.optimizer import OptimizersContainer
 from torchtitan_tst import pickles
 from torchtitan_tst.hosts.titan_toml.model.stem import TableModule
 from torchtitan_tst.hosts.titan_toml.run import Run
-from torchtitan_tst.runs.checkpoint import CLOCKS, SavedState, moment_keys
-from torchtitan_tst.stem.idle import IdleSteps
+from torchtitan_tst.runs.checkpoint import SavedState
+from torchtitan_tst.runs.saved_tables import CLOCKS, catch_up_, state_key
 from torchtitan_tst.torch_internals import mix_in
 
 
@@ -35,9 +36,9 @@ def _table_state(module: TableModule) -> dict[str, Any]:
     store = module.tables.store
     torch.save(store.clock_state(), packed := io.BytesIO())  # as bytes, since its size grows with the step
     moments = {
-        key: module.whole(moment)
+        state_key(layer, name): moment if store.is_rowwise else module.whole(moment)
         for layer, table in store.tables.items()
-        for key, moment in zip(moment_keys(layer), table[1:], strict=True)
+        for name, moment in zip(table._fields[1:], table[1:], strict=True)
     }
     return {**moments, CLOCKS: packed.getvalue()}
 
@@ -62,9 +63,8 @@ def attach(optimizers: OptimizersContainer, module: TableModule, run: Run) -> Ca
             tables.store.settle()
 
     optimizers.register_step_post_hook(step)
-    if run.origin and not run.restores("optimizer") and f"optimizer.{CLOCKS}" in run.origin.saved:
-        saved = run.origin.saved
-        module.after_load = lambda: _settle_and_forget(module, saved)
+    if run.origin and not run.restores("optimizer"):
+        module.after_load = partial(_catch_up, module, run.origin.saved)
     return lambda: {"table_grad_norm": norm.item()}
 
 
@@ -74,18 +74,7 @@ def _scheduled_lr(optimizers: OptimizersContainer, peak: float) -> float:
     return group["lr"] * (peak / (group["initial_lr"] or 1))
 
 
-def _settle_and_forget(module: TableModule, saved: SavedState) -> None:
-    """Bring loaded rows up to date, then start the optimizer afresh.
-
-    Rows are updated lazily, so a saved row lacks the steps since it was last used. Those follow from Adam's moments,
-    which must therefore be read even by a run that wants just the weights.
-    """
-    store, state = module.tables.store, _table_state(module)
-    fresh = IdleSteps(store.idle.betas, store.idle.eps)
-    saved.load({"optimizer": state})
-    store.load_clock_state(pickles.load_saved_value(saved[f"optimizer.{CLOCKS}"]))
-    store.settle()
-    for table in store.tables.values():
-        table.exp_avg.zero_()
-        table.exp_avg_sq.zero_()
-    store.idle, store.clocks[:] = fresh, 0
+def _catch_up(module: TableModule, saved: SavedState) -> None:
+    """Bring loaded rows up to date, for a run whose optimizer starts afresh."""
+    for layer, table in module.tables.store.tables.items():
+        catch_up_(saved, layer, slice(module.columns.start, module.columns.stop), table.weight)
