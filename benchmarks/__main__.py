@@ -11,13 +11,16 @@ import tyro
 from benchmarks import commands, head, steps, tables
 from benchmarks.measure import DEVICE, GPU, Table, read_tokens
 
-Suite = Literal["head", "sampled-head", "tables", "step", "levers", "memory", "stem-step", "commands"]
+Suite = Literal[
+    "head", "sampled-head", "tables", "step", "levers", "study", "memory", "stem-step", "commands"
+]
 SUITES: dict[str, Callable[[Any], Iterator[Table]]] = {
     "head": head.suite,
     "sampled-head": head.sampled_suite,
     "tables": tables.suite,
     "step": steps.superposition,
     "levers": steps.levers,
+    "study": steps.study,
     "memory": steps.memory,
     "stem-step": steps.stem,
     "commands": commands.suite,

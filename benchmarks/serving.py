@@ -16,7 +16,6 @@ from torchtitan_tst.data.config import Data
 from torchtitan_tst.hub.convert import STEM_CLASSES
 from torchtitan_tst.hub.load import load
 from torchtitan_tst.hub.options import Loading
-from torchtitan_tst.hub.remote.modeling_stem import VERSION
 from torchtitan_tst.hub.sample import sample_rows
 from torchtitan_tst.stem.config import choose_layers
 
@@ -26,7 +25,7 @@ def make(like: str, out: Path, /, layers: str = "1/3") -> None:
     out.mkdir(parents=True)
     dense = AutoConfig.from_pretrained(like)
     chosen = choose_layers(layers, dense.num_hidden_layers)
-    stem = {"version": VERSION, "layers": chosen, "mode": "up", "rows": dense.vocab_size, "bits": None}
+    stem = {"version": 1, "layers": chosen, "mode": "up", "rows": dense.vocab_size, "bits": None}
     cls = STEM_CLASSES[dense.model_type]
     shape = {key: value for key, value in dense.to_dict().items() if key != "model_type"}
     model = cls(cls.config_class(**shape, stem=stem))

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import tempfile
+import tomllib
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field, fields
@@ -16,10 +17,12 @@ import torch
 
 from benchmarks.measure import GPU, Table, peak_bytes, race, reset_peak, seconds, show_time
 from torchtitan_tst.demo.corpus import train_tokenizer
+from torchtitan_tst.runs.description import flatten
 
 Settings = dict[str, Any]
 COMPILED = {"compile.enable": ""}
 FASTEST = COMPILED if GPU else {}  # on a CPU, compiling takes a minute and gains little
+STUDY = Path(__file__).parent.parent / "train_configs/study"
 TST = {"superposition.bag_size": 6}
 
 
@@ -112,10 +115,13 @@ def compare(
             stack.callback(worker.kill)
             theirs.close()
             started.append((contender, settings, pipe))
-        for contender, settings, pipe in started:  # they start up together, and from here on take turns
+            if steps_a_turn > 1:  # models this small fit side by side, so they can all compile at once
+                pipe.send(True)
+        for contender, settings, pipe in started:
 
             def take_step(pipe: Connection = pipe, name: str = contender.name) -> float:
-                pipe.send(True)
+                if name in steps or steps_a_turn == 1:
+                    pipe.send(True)
                 steps.setdefault(name, []).append(step := pipe.recv())
                 return step and step.seconds
 
@@ -191,6 +197,19 @@ def levers(tokens: np.ndarray) -> Iterator[Table]:
     ]
     shared = {**MODEL_270M, **FASTEST, **_batch(16, 8 if GPU else 1, 4096)}
     yield compare(f"{NAME_270M}, 65,536 positions a step", tokens, shared, contenders, rounds=7 if GPU else 2)
+
+
+def study(tokens: np.ndarray) -> Iterator[Table]:
+    """The step of each variant in docs/results.md, alone on the device. Its runs share the device."""
+    base, sweep = (tomllib.loads((STUDY / name).read_text()) for name in ("run.toml", "main.toml"))
+    shared = {key: value for key, value in flatten(base).items() if key.startswith(("model.", "training."))}
+    del shared["model.hf_assets_path"]
+    contenders = [Contender(STOCK, ours=False)]
+    for name, variant in sweep["variants"].items():
+        contenders.append(Contender(name, flatten({key: variant[key] for key in variant if key != "grid"})))
+    yield compare(
+        "The study's model", tokens, shared | FASTEST, contenders, rounds=7, steps_a_turn=15 if GPU else 2
+    )
 
 
 def memory(tokens: np.ndarray) -> Iterator[Table]:

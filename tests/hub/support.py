@@ -14,7 +14,7 @@ from torchtitan_tst.hub.export import export
 
 HISTC = torch.histc  # The router counts integers with it, which torch does only on a GPU.
 FIXTURES = Path(__file__).with_name("fixtures")
-STEPS = 8
+STEPS, VOCAB, EOS = 8, 333, 1
 BASE = {"training.steps": STEPS, "optimizer.lr": 0.01, "validation.freq": STEPS, "model.context_length": 128}
 QWEN3 = {"model.name": "qwen3", "model.n_kv_heads": 2, "model.head_dim": 16, "model.ffn_dim": 48}
 MOE = {
@@ -33,6 +33,7 @@ KINDS = {
     "stem-up": {"stem.layers": "1/2", "model.ffn_dim": 48},
     "stem-gate": {"stem.layers": "0,2", "stem.mode": "gate", "model.tie_embeddings": "True"},
     "stem-add": {**QWEN3, "stem.layers": "all", "stem.mode": "add"},
+    "stem-bigram": {"stem.layers": "1/2", "stem.bigram_rows": 97, "stem.optimizer": "rowwise"},
 }
 WEIGHTS_ONLY = {"checkpoint.last_save_model_only": True}
 IDS = torch.randint(300, (3, 16), generator=torch.Generator().manual_seed(0))
@@ -49,10 +50,22 @@ def export_of(train, kind):
     return out
 
 
+def bigram_rows(ids, count):
+    """The documented hash, in Python's own integers."""
+
+    def row(previous, token):
+        previous = EOS if token == EOS else previous
+        return VOCAB + (1_327_217_885 * previous + 889_516_852 * token) % (2**31 - 1) % count
+
+    return torch.tensor([list(map(row, [EOS, *text], text)) for text in ids.tolist()])
+
+
 class PaperFeedForward(nn.Module):
     def __init__(self, dense, table, mode, ids):
         super().__init__()
         self.dense, self.rows, self.mode = dense, table[ids], mode
+        if len(table) > VOCAB:
+            self.rows += table[bigram_rows(ids, len(table) - VOCAB)]
 
     def forward(self, x):
         gate, up = self.dense.w1(x), self.dense.w3(x)

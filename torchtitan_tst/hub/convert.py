@@ -39,8 +39,13 @@ def write_model(saved: SavedModel, folder: Path, form: Form = Form()) -> Written
     """Write a model's weights, config, tokenizer and any remote code to `folder`, with the options in `form`."""
     config, stem = saved.hf_config(), saved.stem
     if stem:
-        rows = form.table_rows or config["vocab_size"]
-        config["stem"] = {"version": modeling_stem.VERSION, **stem, "rows": rows, "bits": form.table_bits}
+        rows = form.table_rows or config["vocab_size"] + stem.get("bigram_rows", 0)
+        config["stem"] = {"version": 1, **stem, "rows": rows, "bits": form.table_bits}
+        if "bigram_rows" in stem:
+            config["stem"] |= {
+                "version": modeling_stem.VERSION,
+                "separator": saved.description.bigram_separator,
+            }
         config |= files.write_code(folder, STEM_CLASSES[config["model_type"]])
     if form.expert_bias and (biases := saved.expert_biases()):
         by_layer = [biases[layer].tolist() for layer in sorted(biases)]

@@ -75,6 +75,11 @@ class Edit(Editing):
 
     def apply(self, loaded: Loaded) -> RemovableHandle:
         """`.remove()` on the result undoes it, as does the end of a `with` block. A later edit wins."""
+        if loaded.stem.get("bigram_rows"):
+            raise UsageError(
+                f"{loaded.name} has bigram rows, which keep what it knows of an entity in rows that other pairs of "
+                "tokens share. Edits need a model that was trained with stem.bigram_rows = 0."
+            )
         if without := set(self.layers) - set(loaded.stem["layers"]):
             raise UsageError(f"Layer {min(without)} has no table. These have: {loaded.stem['layers']}.")
         return loaded.model.model.register_forward_pre_hook(_Swap(self, loaded), with_kwargs=True)

@@ -55,6 +55,10 @@ def export(run_dir: Path, out: Path, **options: Any) -> Exported:
     vocab, data = saved.hf_config()["vocab_size"], data_section(saved.description)
     if (table_bits is not None or table_rows is not None) and not saved.stem:
         raise UsageError(f"--table-bits and --table-rows need STEM tables, and {run_dir} has none.")
+    if table_rows is not None and "bigram_rows" in (saved.stem or {}):
+        raise UsageError(
+            f"--table-rows cannot shrink tables with bigram rows, as {run_dir} has. Use --table-bits 8."
+        )
     if table_bits not in (None, 8) or not (table_rows is None or 0 < table_rows < vocab):
         raise UsageError(f"--table-bits can only be 8, and --table-rows must be from 1 to {vocab - 1}.")
 

@@ -15,7 +15,7 @@ VERSION = 1
 DERIVED = (
     *("version", "model_args", "schedule", "tables", "sizes", "ranks", "rows_per_step", "lr_phases"),
     *("fingerprints", "train_tokens", "device", "branched_from", "working_folder", "earlier_settings"),
-    *("initial_weights", "family", "document_markers", "tokenizer_probe", "pretrained"),
+    *("initial_weights", "family", "document_markers", "tokenizer_probe", "pretrained", "bigram_separator"),
 )
 INITIAL_LOAD = "checkpoint.initial_load_"
 
@@ -98,6 +98,11 @@ class Description:
         """How the training data was marked. None in an older description, and for a train spec's own loader."""
         stored = self.values.get("document_markers")
         return Markers(tuple(stored["start"]), stored["end"]) if stored else None
+
+    @property
+    def bigram_separator(self) -> int:
+        """For tables with bigram rows, the token that stands before each document's first."""
+        return self.values["bigram_separator"]
 
     @property
     def masks_documents(self) -> bool:

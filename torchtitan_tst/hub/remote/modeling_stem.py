@@ -9,9 +9,9 @@ from transformers import LlamaConfig, LlamaForCausalLM, LlamaModel, Qwen3Config,
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer
 
-from .formula import gated
+from .formula import bigram_ids, gated
 
-VERSION = 1
+VERSION = 2  # which adds bigram rows. An export without them is still version 1
 
 Rows = Callable[[int], Tensor]
 """From a layer to its row for each position, `(batch, positions, ffn)`."""
@@ -55,6 +55,19 @@ class StemTables(nn.ModuleDict):
         return lambda layer: self[str(layer)](index)
 
 
+def previous_tokens(ids: Tensor, mask: Tensor | None, separator: int) -> Tensor:
+    """The token before each of `ids: (batch, positions)`, skipping padding. Before the first stands `separator`."""
+    places = torch.arange(1, ids.shape[1] + 1, device=ids.device).expand_as(ids)
+    if mask is not None:
+        places = (places * mask.to(ids.device).bool()).cummax(1).values
+    return nn.functional.pad(ids, (1, 0), value=separator).gather(1, nn.functional.pad(places, (1, -1)))
+
+
+def _cached_length(inputs: dict[str, Any]) -> int:
+    cache = inputs.get("cache", inputs.get("past_key_values"))  # transformers has renamed this argument
+    return 0 if cache is None else int(cache.get_seq_length())
+
+
 class _Layer(nn.Module):
     """A mixin. The rows come as an argument, so recomputation and concurrent calls each see their own."""
 
@@ -80,6 +93,7 @@ class _Model(nn.Module):
     """A mixin. `stem_tables` is any module from ids to `Rows`, so the tables can be served from elsewhere."""
 
     layer_class: type
+    config: Any
     layers: Any
 
     def __init__(self, config: Any) -> None:
@@ -93,11 +107,53 @@ class _Model(nn.Module):
         self.stem_tables: nn.Module = StemTables(config)
 
     def forward(
-        self, input_ids: Tensor | None = None, *args: Any, stem_rows: Rows | None = None, **kwargs: Any
+        self,
+        input_ids: Tensor | None = None,
+        *args: Any,
+        stem_rows: Rows | None = None,
+        previous_ids: Tensor | None = None,
+        **kwargs: Any,
     ) -> Any:
-        if input_ids is None and stem_rows is None:
-            raise ValueError("STEM looks its rows up by token, so it needs input_ids, not inputs_embeds.")
-        return super().forward(input_ids, *args, stem_rows=stem_rows or self.stem_tables(input_ids), **kwargs)
+        """For bigram rows, `previous_ids` holds the token before each input. Only a call on a filled cache needs it."""
+        if stem_rows is None:
+            if input_ids is None:
+                raise ValueError("STEM looks its rows up by token, so it needs input_ids, not inputs_embeds.")
+            by_place = dict(zip(("attention_mask", "position_ids", "cache"), args, strict=False))
+            stem_rows = self._rows(input_ids, previous_ids, by_place | kwargs)
+        return super().forward(input_ids, *args, stem_rows=stem_rows, **kwargs)
+
+    def _rows(self, ids: Tensor, previous: Tensor | None, inputs: dict[str, Any]) -> Rows:
+        stem = self.config.stem
+        if not stem.get("bigram_rows"):
+            return self.stem_tables(ids)
+        if previous is None:
+            mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
+            if _cached_length(inputs) or not (mask is None or getattr(mask, "ndim", 0) == 2):
+                raise ValueError(
+                    "This model's bigram rows need the token before each input, which a filled cache or a prepared "
+                    "mask does not show. Use generate() on the whole text, or pass previous_ids, shaped like input_ids."
+                )
+            previous = previous_tokens(ids, mask, stem["separator"])
+            if positions is not None:  # packed texts each count from 0
+                previous = previous.masked_fill(positions == 0, stem["separator"])
+        pairs = bigram_ids(ids, previous, self.config.vocab_size, stem["bigram_rows"], stem["separator"])
+        rows_of = self.stem_tables(torch.cat([ids, pairs]))
+        return lambda layer: torch.add(*rows_of(layer).chunk(2))
+
+
+class _CausalLM(nn.Module):
+    """A mixin, which shows the model the token before those that a step of `generate` feeds it."""
+
+    config: Any
+
+    def prepare_inputs_for_generation(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        inputs = super().prepare_inputs_for_generation(input_ids, *args, **kwargs)  # type: ignore[misc]
+        stem, new = self.config.stem, inputs["input_ids"]
+        # Given only a part of the text, as in a chunked prefill, the model refuses to go on.
+        if stem.get("bigram_rows") and _cached_length(inputs) + new.shape[1] == input_ids.shape[1]:
+            previous = previous_tokens(input_ids, kwargs.get("attention_mask"), stem["separator"])
+            inputs["previous_ids"] = previous[:, -new.shape[1] :].to(new.device)
+        return inputs
 
 
 # Model types of their own keep a stock class from loading these weights with random projections.
@@ -133,7 +189,7 @@ class StemQwen3Model(_Model, Qwen3Model):
     config_class, layer_class = StemQwen3Config, StemQwen3Layer
 
 
-class StemLlamaForCausalLM(LlamaForCausalLM):
+class StemLlamaForCausalLM(_CausalLM, LlamaForCausalLM):
     """Llama with STEM layers and a language model head, for `AutoModelForCausalLM` to load."""
 
     config_class = StemLlamaConfig
@@ -145,7 +201,7 @@ class StemLlamaForCausalLM(LlamaForCausalLM):
         self.post_init()
 
 
-class StemQwen3ForCausalLM(Qwen3ForCausalLM):
+class StemQwen3ForCausalLM(_CausalLM, Qwen3ForCausalLM):
     """Qwen3 with STEM layers and a language model head, for `AutoModelForCausalLM` to load."""
 
     config_class = StemQwen3Config

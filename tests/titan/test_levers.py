@@ -1,0 +1,112 @@
+"""Muon, weight decay by name, the z-loss, the sampled softmax and the tables' options, through real runs."""
+
+import pytest
+import torch
+
+from tests.titan.test_layouts import LLAMA, MODELS, PP, SAMPLED, TP
+from tests.titan.test_resume import killed_after
+from torchtitan_tst.studies.report.outcome import read_outcome
+
+FAST = {**MODELS["fast"], "checkpoint.interval": 1, "checkpoint.keep_latest_k": 0}
+AFRESH = {"checkpoint.exclude_from_loading": "optimizer"}
+
+
+def test_a_resume_before_the_switch_repeats_every_bit(train, tmp_path):
+    whole = train.once(FAST)
+    resumed = train(FAST, folder=killed_after(whole, 2, tmp_path))
+    assert "starts at step 3" in resumed.log and resumed.curves == whole.curves
+    state = resumed.state(6)
+    assert all(torch.equal(state[name], tensor) for name, tensor in whole.state(6).items())
+
+
+def test_a_resume_on_other_ranks_goes_on_alike(train, tmp_path):
+    whole = train.once(FAST)
+    resumed = train({**FAST, **TP}, nproc=4, folder=killed_after(whole, 3, tmp_path))
+    resumed.assert_close_to(whole)
+    assert resumed.column("skipped_flops") == whole.column("skipped_flops")
+
+
+def test_muon_takes_the_blocks_matrices_and_adamw_the_rest(train):
+    state = train.once(MODELS["muon-qwen-moe"]).state(6)
+    with_muon, with_adamw = (
+        {k.split(".")[-3] for k in state if k.endswith(end)} for end in ("buffer", ".exp_avg")
+    )
+    assert with_muon == {"wq", "wk", "wv", "wo", "gate", "experts"}
+    assert all("norm" in name or name in ("tok_embeddings", "output") for name in with_adamw)
+
+
+@pytest.mark.parametrize("change", [{"optimizer.name": "AdamW"}, {"stem.optimizer": "adamw"}])
+def test_another_optimizer_must_start_afresh(train, tmp_path, change):
+    whole = train.once(FAST)
+    folder = killed_after(whole, 4, tmp_path)
+    assert "--checkpoint.exclude_from_loading optimizer" in train.error({**FAST, **change}, folder=folder)
+    run = train({**FAST, **change, **AFRESH}, folder=folder)
+    # The first step after it computes with the same weights, idle rows' decay included.
+    assert run.column("loss")[4] == pytest.approx(whole.column("loss")[4], rel=1e-6)
+
+
+def test_other_bigram_rows_are_refused_on_a_resume(train, tmp_path):
+    folder = killed_after(train.once(FAST), 4, tmp_path)
+    assert "stem.bigram_rows is 0" in train.error({**FAST, "stem.bigram_rows": 0}, folder=folder)
+
+
+def test_bigram_rows_start_as_plain_stem(train):
+    plain, more = train.once(MODELS["stem"]), train({**MODELS["stem"], "stem.bigram_rows": 101})
+    assert more.column("loss")[0] == pytest.approx(plain.column("loss")[0], rel=1e-6)
+    assert more.state(6)["stem_tables.1"][333:].any(1).sum() > 90
+
+
+def test_only_the_named_parameters_keep_from_decaying_and_a_resume_may_name_others(train, tmp_path):
+    """No token reads the embedding's last row, so only decay changes it."""
+    first = train({**LLAMA, "optimizer.no_weight_decay": "*norm", "checkpoint.interval": 2})
+    folder = killed_after(first, 2, tmp_path)
+    second = train({**LLAMA, "optimizer.no_weight_decay": "tok_embeddings"}, folder=folder)
+    before, decayed, kept = (
+        run.state(n)["tok_embeddings.weight"][-1] for run, n in ((first, 2), (first, 6), (second, 6))
+    )
+    assert torch.equal(kept, before) and (decayed.abs() < before.abs()).all()
+
+
+def test_the_z_loss_is_in_the_training_loss_and_not_in_validations(train):
+    frozen = {**LLAMA, "optimizer.lr": 0, "training.steps": 4, "checkpoint.enable": False}
+    plain, with_z = train(frozen), train({**frozen, "loss.z_loss": 0.01})
+    assert with_z.column("val_loss") == plain.column("val_loss")
+    # At the start the logits are about standard normal, so their logsumexp is about ln 333 + 1/2.
+    assert with_z.column("loss")[0] - plain.column("loss")[0] == pytest.approx(0.01 * 6.3**2, rel=0.05)
+
+    sampled = train({**frozen, **SAMPLED})
+    assert sampled.column("val_loss") == plain.column("val_loss")
+    same = [ours == theirs for ours, theirs in zip(sampled.column("loss"), plain.column("loss"), strict=True)]
+    assert same == [False, False, True, True]
+    assert sampled.column("loss") == pytest.approx(plain.column("loss"), rel=0.01)
+
+
+def test_flops_count_the_rows_that_the_head_multiplied(train):
+    run = train.once(FAST)
+    # A next-token group has 32 targets or fewer, so with 64 others it rounds up to 128 of the 333 rows.
+    assert torch.tensor(run.column("skipped_flops")).diff().tolist()[2:] == [6 * 32 * 128 * (333 - 128), 0, 0]
+    outcome = read_outcome(run.folder)
+    assert (
+        outcome.end["flops"]
+        == 6 * 128 * outcome.sizes["flops_per_position"] - run.column("skipped_flops")[-1]
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "gpus", "message"),
+    [
+        ({"optimizer.no_weight_decay": "embedding"}, 1, "'embedding', which matches no parameter"),
+        ({"loss.sampled_tokens": 333}, 1, "below the model's vocabulary of 333"),
+        ({"loss.z_loss": -1}, 1, "loss.z_loss = -1.0 must be 0 or more"),
+        ({"loss.whole_vocab_ratio": 2}, 1, "must be from 0 to 1"),
+        ({"stem.layers": "1", "stem.bigram_rows": 2**25}, 1, "must be from 0 to 16,777,216"),
+        ({**SAMPLED, **PP}, 2, "does not work in a pipeline"),
+    ],
+)
+def test_bad_settings_are_refused_by_name(train, tmp_path, settings, gpus, message):
+    from torchtitan_tst import plugin  # noqa: F401
+    from torchtitan_tst.errors import UsageError
+    from torchtitan_tst.hosts.titan_toml.dry_run import dry_run
+
+    with pytest.raises(UsageError, match=message):
+        dry_run(train.args(tmp_path, settings), gpus, 2**40)
