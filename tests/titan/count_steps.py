@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 
 import torch
+import triton
 from torch._dynamo.utils import counters
 from torch._inductor.graph import GraphLowering
 
@@ -14,7 +15,7 @@ from torchtitan_tst import train
 from torchtitan_tst.hosts.titan_toml.trainer import Trainer
 from torchtitan_tst.runs.lifecycle import Lifecycle
 
-steps, code, train_step = [], [], Trainer.train_step
+steps, code, kernels, train_step = [], [], [], Trainer.train_step
 
 
 def counted_step(trainer, batches):
@@ -30,6 +31,7 @@ def counted_step(trainer, batches):
         {
             "syncs": syncs,
             "graphs": counters["stats"]["unique_graphs"],
+            "kernels": len(kernels),
             "peak": torch.cuda.max_memory_allocated(),
         }
     )
@@ -39,6 +41,7 @@ Trainer.train_step = counted_step
 after_step = Lifecycle.after_step
 # A fake group's collectives return whatever was in memory.
 Lifecycle.after_step = lambda self, step, health, *more: after_step(self, step, health.nan_to_num(), *more)
+triton.knobs.runtime.jit_post_compile_hook = lambda **compiled: kernels.append(compiled["repr"])
 GraphLowering.save_output_code = code.append
 train.main(sys.argv[1:])
 Path(os.environ["COUNTS"]).write_text(json.dumps({"steps": steps, "code": code}))
