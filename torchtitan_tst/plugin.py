@@ -3,9 +3,10 @@
 from torchtitan_tst.hosts.titan_toml import entry, registry
 from torchtitan_tst.hosts.titan_toml.spec import extend
 from torchtitan_tst.hosts.titan_toml.switch import on_switch
-from torchtitan_tst.runs.sections import JobConfig
+from torchtitan_tst.runs.sections import JobConfig, OptimizerKeys
+from torchtitan_tst.superposition.loss_config import Loss
 
-__all__ = ["JobConfig", "extend", "on_switch"]
+__all__ = ["JobConfig", "Loss", "OptimizerKeys", "extend", "on_switch"]
 
 registry.install()
 entry.install()

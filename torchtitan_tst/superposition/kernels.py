@@ -16,6 +16,7 @@ VECTOR_BYTES = 16  # the widest load
 KNOWN_MULTIPLE = 16  # Triton compiles for whether an integer argument is a multiple of this
 MAX_WARPS = 16
 SAMPLED_WARPS = 4  # whatever the sample's size
+REGISTERS = 64  # a thread's limit, at which an SM holds two programs. Unset, ptxas may spill to reach 32
 LOADS = 2  # that a thread has under way at once
 
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -159,7 +160,9 @@ def _launch(kernel, logits, boosts, *args, **constants):
     sizes = stride, vocab, padded if padded <= stride else vocab
     tile = {"LOADS": LOADS, "THREADS": 32 * warps, "VECTOR": vector}
     with torch.cuda.device_of(logits):
-        kernel[(positions,)](logits, boosts, *args, *sizes, **constants, **tile, num_warps=warps)
+        kernel[(positions,)](
+            logits, boosts, *args, *sizes, **constants, **tile, num_warps=warps, maxnreg=REGISTERS
+        )
 
 
 def logsumexp(logits: Tensor, boosts: Tensor | None = None) -> Tensor:

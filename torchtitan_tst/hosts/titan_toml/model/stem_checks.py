@@ -68,7 +68,8 @@ def starts_from_dense_weights(run: Run) -> bool:
         found = run.origin.saved.stem
         refuse(
             found and found != method,
-            f"{run.origin.saved.path} has tables, with {found}. Give [stem] those values.",
+            f"{run.origin.saved.path} has tables, with {found}. Give stem.layers, stem.mode and "
+            "stem.bigram_rows those values.",
         )
         dense = found is None
     if dense and method and method["mode"] != "add":
