@@ -92,6 +92,8 @@ def compare(
     steps_a_turn: int = 1,
 ) -> Table:
     steps: dict[str, list[Step]] = {}
+    # Only small models need several steps a turn. Those fit side by side, so all can compile at once.
+    start_together = steps_a_turn > 1
     timers, first_losses, started = {}, {}, []
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         np.save(Path(folder, "tokens.npy"), (tokens % shared["model.vocab_size"]).astype(np.uint32))
@@ -115,12 +117,12 @@ def compare(
             stack.callback(worker.kill)
             theirs.close()
             started.append((contender, settings, pipe))
-            if steps_a_turn > 1:  # models this small fit side by side, so they can all compile at once
+            if start_together:
                 pipe.send(True)
         for contender, settings, pipe in started:
 
             def take_step(pipe: Connection = pipe, name: str = contender.name) -> float:
-                if name in steps or steps_a_turn == 1:
+                if name in steps or not start_together:
                     pipe.send(True)
                 steps.setdefault(name, []).append(step := pipe.recv())
                 return step and step.seconds

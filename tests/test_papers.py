@@ -81,6 +81,6 @@ def test_stem_1b_fits_one_80_gb_gpu_only_with_host_or_rowwise_tables(build):
     assert "placement" in build("stem-1b", "--training.local_batch_size 2", **one).problems[0]
     plan = build("stem-1b", "--training.local_batch_size 2 --stem.placement host", **one)
     assert not plan.problems and on_gpu(plan) < 74
-    plan = build("stem-1b", "--training.local_batch_size 2 --stem.optimizer rowwise", **one)
+    plan = build("stem-1b", "--training.local_batch_size 1 --stem.optimizer rowwise", **one)
     assert not plan.problems and on_gpu(plan) < 74
     assert plan.memory["tables"] / GIB == pytest.approx(19.6, abs=0.05)

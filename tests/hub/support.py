@@ -14,7 +14,7 @@ from torchtitan_tst.hub.export import export
 
 HISTC = torch.histc  # The router counts integers with it, which torch does only on a GPU.
 FIXTURES = Path(__file__).with_name("fixtures")
-STEPS, VOCAB, EOS = 8, 333, 1
+STEPS, VOCAB, BOS, EOS = 8, 333, 0, 1
 BASE = {"training.steps": STEPS, "optimizer.lr": 0.01, "validation.freq": STEPS, "model.context_length": 128}
 QWEN3 = {"model.name": "qwen3", "model.n_kv_heads": 2, "model.head_dim": 16, "model.ffn_dim": 48}
 MOE = {
@@ -54,7 +54,7 @@ def bigram_rows(ids, count):
     """The documented hash, in Python's own integers."""
 
     def row(previous, token):
-        previous = EOS if token == EOS else previous
+        previous = EOS if token in (BOS, EOS) else previous
         return VOCAB + (1_327_217_885 * previous + 889_516_852 * token) % (2**31 - 1) % count
 
     return torch.tensor([list(map(row, [EOS, *text], text)) for text in ids.tolist()])

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from tests.hub.support import EOS, IDS, assert_close, export_of, logits_of, run_of, training_model
+from tests.hub.support import BOS, EOS, IDS, assert_close, export_of, logits_of, run_of, training_model
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.hub.edit import Edit
 from torchtitan_tst.hub.export import export
@@ -24,7 +24,7 @@ def test_only_an_export_with_bigram_rows_has_the_new_version(train):
     stem, plain = (
         json.loads((export_of(train, k) / "config.json").read_text())["stem"] for k in (KIND, "stem-up")
     )
-    assert (stem["version"], stem["rows"], stem["separator"], plain["version"]) == (2, 333 + 97, EOS, 1)
+    assert (stem["version"], stem["rows"], stem["markers"], plain["version"]) == (2, 333 + 97, [EOS, BOS], 1)
 
 
 def test_the_export_has_the_trainers_validation_loss(train, assets):
@@ -53,6 +53,12 @@ def test_each_way_of_generating_gives_the_text_that_it_gives_without_a_cache(mod
     actual = model.generate(ids, **shared, **how)
     assert torch.equal(actual.sequences, expected.sequences)
     assert_close(torch.stack(actual.logits), torch.stack(expected.logits))
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
+def test_no_pair_spans_documents_that_have_either_marker(train, model, dtype):
+    ids = IDS.index_fill(1, torch.tensor([4]), BOS).index_fill(1, torch.tensor([9]), EOS)
+    assert_close(logits_of(model, ids.to(dtype)), training_model(train, KIND)(ids))
 
 
 def test_padding_inside_a_text_is_skipped(model):

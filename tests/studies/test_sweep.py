@@ -96,10 +96,8 @@ def test_runs_share_steps_only_while_their_schedules_agree(pair, sampled_tokens)
         section = LRScheduler(**values)
         recipe = {f"lr_scheduler.{key}": value for key, value in vars(section).items()}
         recipe |= {"training.steps": steps, "superposition.steps": None, "superposition.redraw": None}
-        loss = {"sampled_tokens": sampled_tokens, "whole_vocab_ratio": 0.5}
-        runs.append(
-            SimpleNamespace(recipe=recipe, config={"lr_phases": lr_phases(section, steps), "loss": loss})
-        )
+        recipe |= {"loss.z_loss": 0, "loss.sampled_tokens": sampled_tokens, "loss.whole_vocab_ratio": 0.5}
+        runs.append(SimpleNamespace(recipe=recipe, config={"lr_phases": lr_phases(section, steps)}))
         optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
         factors.append(build_lr_schedulers([optimizer], section, steps).schedulers[0].lr_lambdas[0])
     if shared := common_steps(*runs):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.superposition.test_loss import assert_matches, case, papers_loop
 from torchtitan_tst import bag_cross_entropy, draw_sample
 from torchtitan_tst.superposition import sampling
-from torchtitan_tst.superposition.loss_config import Loss
+from torchtitan_tst.superposition.loss_config import Loss, last_sampled_step
 
 
 def reference(hidden, weight, targets, z_loss=0.0, sample=None):
@@ -82,9 +82,9 @@ def test_a_sample_holds_its_targets_and_enough_others(others, vocab, bag, seed):
 
 def test_a_groups_draw_depends_on_the_seed_and_not_on_its_microbatch():
     targets = torch.randint(50_000, (4, 4096, 1), generator=torch.Generator().manual_seed(0))
-    together, alone = (draw_sample(part, 50_000, 512, [7, 1]) for part in (targets, targets[2:3]))
+    together, alone = (draw_sample(part, 50_000, 512, [-7, 2**64 - 1, 1]) for part in (targets, targets[2:3]))
     assert torch.equal(together.ids[2, : alone.ids.shape[1]], alone.ids[0])
-    assert not torch.equal(draw_sample(targets[2:3], 50_000, 512, [7, 2]).ids, alone.ids)
+    assert not torch.equal(draw_sample(targets[2:3], 50_000, 512, [-7, 2**64 - 1, 2]).ids, alone.ids)
 
 
 @pytest.mark.parametrize(
@@ -112,4 +112,4 @@ def test_a_sample_of_other_targets_is_refused():
     ("ratio", "steps", "last"), [(0.1, 20_000, 18_000), (0.07, 100, 93), (0.1, 6, 5), (0, 6, 6)]
 )
 def test_the_last_part_of_a_run_is_never_rounded_away(ratio, steps, last):
-    assert Loss(sampled_tokens=64, whole_vocab_ratio=ratio).last_sampled_step(steps) == last
+    assert last_sampled_step(Loss(sampled_tokens=64, whole_vocab_ratio=ratio), steps) == last

@@ -79,6 +79,8 @@ def test_the_levers_add_no_wait_and_compile_nothing_after_the_switch(count):
     after_the_switch = counts["steps"][2:]  # the last of them uses the whole vocabulary
     assert len({(step["graphs"], step["kernels"]) for step in after_the_switch}) == 1
     assert after_the_switch[0]["kernels"] > 0
+    assert after_the_switch[-1]["peak"] <= 1.01 * after_the_switch[1]["peak"]
+    assert counts["planned"] == pytest.approx(max(step["peak"] for step in counts["steps"]), rel=0.1)
 
 
 @pytest.mark.parametrize("name", DENSE)

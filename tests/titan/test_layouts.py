@@ -90,9 +90,8 @@ QUICK = {
     "llama4": "fsdp",
     "deepseek": "pp",
     "gpt-oss": "fsdp",
-    "muon-llama": "pp-fsdp",
     "muon-qwen-moe": "ep-tp",
-    "fast": "hsdp tp-fsdp cp",
+    "fast": "hsdp",
 }
 SLOW = {
     "llama": "op-checkpointing fsdp-compiled hsdp tp cp-fsdp pp-interleaved pp-fsdp pp-tp inductor-tp",
@@ -107,11 +106,11 @@ SLOW = {
     "deepseek": "fsdp ep tp etp ep-pp ep-tp",
     "gpt-oss": "ep tp",
     "flex": "fsdp pp",
-    "muon-llama": "fsdp4 ddp tp pp pp-interleaved pp-tp",
+    "muon-llama": "fsdp4 ddp tp pp pp-fsdp pp-interleaved pp-tp",
     "muon-qwen-moe": "fsdp fsdp4 ep tp",
     "muon-deepseek": "etp ep-pp",
     "muon-gpt-oss": "ep tp",
-    "fast": "fsdp fsdp-compiled ddp tp cp-fsdp host host-hsdp reduce-once",
+    "fast": "fsdp fsdp-compiled ddp tp tp-fsdp cp cp-fsdp host host-hsdp reduce-once",
 }
 CASES = [
     pytest.param(model, layout, marks=marks)

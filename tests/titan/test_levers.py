@@ -1,13 +1,21 @@
 """Muon, weight decay by name, the z-loss, the sampled softmax and the tables' options, through real runs."""
 
+import json
+from dataclasses import asdict
+
 import pytest
 import torch
 
-from tests.titan.test_layouts import LLAMA, MODELS, PP, SAMPLED, TP
+from tests.runs import STOCK
+from tests.titan.test_layouts import LAYOUTS, LLAMA, MODELS, PP, SAMPLED, TP
 from tests.titan.test_resume import killed_after
+from torchtitan_tst.runs.description import UNLISTED, flatten
+from torchtitan_tst.runs.sections import JobConfig
+from torchtitan_tst.studies.recipe import differences, recipe_of
 from torchtitan_tst.studies.report.outcome import read_outcome
 
 FAST = {**MODELS["fast"], "checkpoint.interval": 1, "checkpoint.keep_latest_k": 0}
+SECTIONS = ("optimizer", "loss", "stem")
 AFRESH = {"checkpoint.exclude_from_loading": "optimizer"}
 
 
@@ -65,6 +73,34 @@ def test_only_the_named_parameters_keep_from_decaying_and_a_resume_may_name_othe
         run.state(n)["tok_embeddings.weight"][-1] for run, n in ((first, 2), (first, 6), (second, 6))
     )
     assert torch.equal(kept, before) and (decayed.abs() < before.abs()).all()
+
+
+@pytest.mark.parametrize("layout", ["one", pytest.param("pp-interleaved", marks=pytest.mark.slow)])
+def test_a_resume_may_have_fewer_parameter_groups(train, tmp_path, layout):
+    """In a pipeline, a rank's second stage has fewer than its first."""
+    nproc, changes = LAYOUTS.get(layout, (1, {}))
+    settings = {**LLAMA, **changes, "optimizer.name": "Muon", "checkpoint.interval": 4}
+    first = train({**settings, "optimizer.no_weight_decay": "tok_embeddings"}, nproc=nproc)
+    second = train(settings, nproc=nproc, folder=killed_after(first, 4, tmp_path))
+    assert second.column("lr") == first.column("lr") and second.column("loss")[:5] == first.column("loss")[:5]
+
+
+def test_a_config_module_may_have_sections_by_our_names(train):
+    own = {"job.custom_config_module": "tests.titan.own_sections", "loss.mine": 2, "optimizer.mine": 3}
+    assert train({**LLAMA, **own}, entry=STOCK).curves == train.once(LLAMA).curves
+
+
+def test_a_stored_run_differs_from_one_with_a_lever(train):
+    values = json.loads((train.once(FAST).folder / "config.json").read_text())
+    older = {
+        name: {key: v for key, v in section.items() if f"{name}.{key}" not in UNLISTED}
+        if name in SECTIONS
+        else section
+        for name, section in values.items()
+    }
+    assert set(differences(recipe_of(values), recipe_of(older))) == set(UNLISTED)
+    defaults = flatten(asdict(JobConfig()))
+    assert {key: defaults[key] for key in UNLISTED} == UNLISTED
 
 
 def test_the_z_loss_is_in_the_training_loss_and_not_in_validations(train):

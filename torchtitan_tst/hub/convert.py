@@ -44,7 +44,7 @@ def write_model(saved: SavedModel, folder: Path, form: Form = Form()) -> Written
         if "bigram_rows" in stem:
             config["stem"] |= {
                 "version": modeling_stem.VERSION,
-                "separator": saved.description.bigram_separator,
+                "markers": saved.description.bigram_markers,
             }
         config |= files.write_code(folder, STEM_CLASSES[config["model_type"]])
     if form.expert_bias and (biases := saved.expert_biases()):

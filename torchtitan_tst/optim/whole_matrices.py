@@ -17,6 +17,8 @@ from torch import Tensor
 
 from torchtitan_tst.torch_internals import copy_all_, shard_bounds
 
+AT_ONCE = 2**26  # elements in one call of the function, which bounds its temporary tensors
+
 Shape = tuple[int, int]
 
 
@@ -117,9 +119,11 @@ class WholeMatrices:
             [(part.owner, view) for part, view in held if part.is_sent],
             [(part.holder, batches[part.shape][part.in_batch]) for part in owned if part.is_sent],
         )
-        results = {shape: function(batches.pop(shape)) for shape in counts}
+        for shape, batch in batches.items():
+            for some in batch.split(max(1, AT_ONCE // math.prod(shape))):
+                some.copy_(function(some))
         self._move(
-            [(part.holder, results[part.shape][part.in_batch]) for part in owned],
+            [(part.holder, batches[part.shape][part.in_batch]) for part in owned],
             [(part.owner, view) for part, view in held],
         )
 

@@ -15,8 +15,17 @@ VERSION = 1
 DERIVED = (
     *("version", "model_args", "schedule", "tables", "sizes", "ranks", "rows_per_step", "lr_phases"),
     *("fingerprints", "train_tokens", "device", "branched_from", "working_folder", "earlier_settings"),
-    *("initial_weights", "family", "document_markers", "tokenizer_probe", "pretrained", "bigram_separator"),
+    *("initial_weights", "family", "document_markers", "tokenizer_probe", "pretrained", "bigram_markers"),
 )
+# What a run had of the settings that its description is too old to list, where another value gives another result.
+UNLISTED = {
+    "optimizer.no_weight_decay": [],
+    "loss.z_loss": 0.0,
+    "loss.sampled_tokens": 0,
+    "loss.whole_vocab_ratio": 0.1,
+    "stem.bigram_rows": 0,
+    "stem.optimizer": "adamw",
+}
 INITIAL_LOAD = "checkpoint.initial_load_"
 
 
@@ -76,7 +85,9 @@ class Description:
     @property
     def settings(self) -> dict[str, Any]:
         """The config, by keys such as `optimizer.lr`."""
-        return flatten({name: section for name, section in self.values.items() if name not in DERIVED})
+        return UNLISTED | flatten(
+            {name: section for name, section in self.values.items() if name not in DERIVED}
+        )
 
     @property
     def model_args(self) -> dict[str, Any]:
@@ -100,9 +111,9 @@ class Description:
         return Markers(tuple(stored["start"]), stored["end"]) if stored else None
 
     @property
-    def bigram_separator(self) -> int:
-        """For tables with bigram rows, the token that stands before each document's first."""
-        return self.values["bigram_separator"]
+    def bigram_markers(self) -> list[int]:
+        """For tables with bigram rows, the tokens at which a pair starts afresh. See `formula.bigram_ids`."""
+        return self.values["bigram_markers"]
 
     @property
     def masks_documents(self) -> bool:

@@ -1,5 +1,7 @@
 """What a STEM feed-forward computes between its projections. This file needs nothing but PyTorch."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,22 +10,24 @@ from torch import Tensor
 HASH_A, HASH_B, HASH_P = 1_327_217_885, 889_516_852, 2**31 - 1
 
 
-def bigram_ids(ids: Tensor, previous: Tensor, vocab: int, rows: int, separator: int) -> Tensor:
+def bigram_ids(ids: Tensor, previous: Tensor, vocab: int, rows: int, markers: Sequence[int]) -> Tensor:
     """The row of each pair of tokens, among the `rows` that follow the vocabulary's own.
 
-    `separator` is the token between documents. It counts as following itself, so that no pair spans two documents.
+    `markers` are the token that separates documents, and any that begins them. Each counts as following the first,
+    whatever stands before it, so that no pair spans two documents.
     """
-    previous = torch.where(ids == separator, separator, previous)
-    return vocab + (HASH_A * previous + HASH_B * ids) % HASH_P % rows
+    for marker in markers:
+        previous = previous.masked_fill(ids == marker, markers[0])
+    return vocab + (HASH_A * previous.long() + HASH_B * ids.long()) % HASH_P % rows
 
 
-def with_bigrams(bags: Tensor, vocab: int, rows: int, separator: int) -> Tensor:
+def with_bigrams(bags: Tensor, vocab: int, rows: int, markers: Sequence[int]) -> Tensor:
     """`(batch, positions, bag)` → `(batch, positions, 2·bag)`: each bag's ids, then the rows of their bigrams.
 
-    A sequence starts as a document does, after a separator.
+    A sequence starts as a document does, after the first of the markers.
     """
-    ids = bags.flatten(1).long()
-    pairs = bigram_ids(ids, F.pad(ids[:, :-1], (1, 0), value=separator), vocab, rows, separator)
+    ids = bags.flatten(1)
+    pairs = bigram_ids(ids, F.pad(ids[:, :-1], (1, 0), value=markers[0]), vocab, rows, markers)
     return torch.cat([bags, pairs.view(bags.shape)], dim=-1)
 
 

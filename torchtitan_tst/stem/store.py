@@ -23,7 +23,7 @@ Table = adamw.Table | rowwise.Table
 
 
 class Store:
-    """The tables by layer, and the step at which each row was last updated."""
+    """The tables by layer, and the step at which each row was last updated. `vocab` counts any bigram rows too."""
 
     def __init__(self, tables: dict[int, Table], betas: tuple[float, float], eps: float) -> None:
         self._tables, self.layers = tables, list(tables)
@@ -130,9 +130,11 @@ class Store:
             for table in self.tables.values():
                 self.optimizer.read(table, chosen, coefficients, rows)
                 table.weight[chosen] = rows
-                table[-1][chosen] *= coefficients[:, SECOND_MOMENT, None]
-                if isinstance(table, adamw.Table):
+                if isinstance(table, rowwise.Table):
+                    table.row_exp_avg_sq[chosen] *= coefficients[:, SECOND_MOMENT, None]
+                else:
                     table.exp_avg[chosen] *= coefficients[:, FIRST_MOMENT, None]
+                    table.exp_avg_sq[chosen] *= coefficients[:, SECOND_MOMENT, None]
         self.clocks[:] = self.idle.step
         self.revision += 1
 

@@ -197,8 +197,9 @@ def _loss_and_gradients(
                 rows = own_ids[number, start:stop]
                 of_rows = large_empty(len(rows) * for_weight, width, shares.dtype, hidden.device)
                 members = range(number * each, (number + 1) * each)
-                slots = places[number] - start if start else places[number]
-                head.score(members, slots, weight.index_select(0, rows), boosts[number, start:stop], of_rows)
+                # New tensors are aligned. Slices would not always be, and the kernel would compile for each case.
+                slots, raised = places[number] - start, boosts[number, start:stop].clone()
+                head.score(members, slots, weight.index_select(0, rows), raised, of_rows)
                 if for_weight:
                     grad_weight.index_add_(0, rows, of_rows)
     loss = losses.sum()

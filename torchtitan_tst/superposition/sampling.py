@@ -54,8 +54,9 @@ def draw_sample(
         raise ValueError(f"others must be at least {MIN_OTHERS}, not {others}")
     if targets.ndim != 3:
         raise ValueError(f"expected targets (sequences, positions, bag), but got {tuple(targets.shape)}")
+    seeds = [int(number) % 2**64 for number in (seed if isinstance(seed, Sequence) else [seed])]
     groups = len(targets) // group_sequences(*targets.shape, vocab)  # type: ignore[call-arg]
-    drawn = [_draw(group, vocab, others, seed) for group in targets.long().reshape(groups, -1).numpy()]
+    drawn = [_draw(group, vocab, others, seeds) for group in targets.long().reshape(groups, -1).numpy()]
     longest = max(len(ids) for ids, _ in drawn)
     padded_ids, padded_boosts = np.full((groups, longest), vocab), np.zeros((groups, longest), np.float32)
     for group, (ids, boosts) in enumerate(drawn):
@@ -66,9 +67,7 @@ def draw_sample(
     )
 
 
-def _draw(
-    targets: np.ndarray, vocab: int, others: int, seed: int | Sequence[int]
-) -> tuple[np.ndarray, np.ndarray]:
+def _draw(targets: np.ndarray, vocab: int, others: int, seed: list[int]) -> tuple[np.ndarray, np.ndarray]:
     is_target = np.zeros(vocab, bool)
     is_target[targets[(targets >= 0) & (targets < vocab)]] = (
         True  # the loss refuses ids outside the vocabulary
@@ -77,9 +76,7 @@ def _draw(
     count = min(len(rest), others + -(vocab - len(rest) + others) % ALIGNMENT)
     chosen, boost = is_target.copy(), 0.0
     if count:
-        start = np.random.default_rng([*np.atleast_1d(seed), zlib.crc32(targets.tobytes())]).integers(
-            len(rest)
-        )
+        start = np.random.default_rng([*seed, zlib.crc32(targets.tobytes())]).integers(len(rest))
         chosen[rest[(start + np.arange(count) * len(rest)) // count]] = True
         boost = math.log(len(rest) / count)
     ids = np.flatnonzero(chosen)

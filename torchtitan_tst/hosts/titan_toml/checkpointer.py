@@ -11,11 +11,13 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torchtitan.components import checkpoint as stock
 from torchtitan.components.checkpoint import LR_SCHEDULER, MODEL, AsyncMode, CheckpointManager
+from torchtitan.components.lr_scheduler import LRSchedulersContainer
 
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.optim.resume import keeping_settings
 from torchtitan_tst.runs.checkpoint import GuardedSave, SavedState
 from torchtitan_tst.runs.lifecycle import Lifecycle
+from torchtitan_tst.torch_internals import mix_in
 
 
 class Checkpointer(CheckpointManager):
@@ -33,6 +35,7 @@ class Checkpointer(CheckpointManager):
         self.exclude_from_loading = list(origin.not_loaded) if origin else []
         if not origin or origin.foreign:
             self.folder = ""  # TorchTitan skips the initial weights if the folder exists, even an empty one
+        mix_in(self.states[LR_SCHEDULER], _ForAnyGroups)
         with keeping_settings(list(self.states[LR_SCHEDULER])):
             loaded = super().load(origin.step if origin else -1)
         self.folder = folder
@@ -82,6 +85,16 @@ class Checkpointer(CheckpointManager):
     def _purge_stale_checkpoints(self) -> None:
         for path in self.lifecycle.end_saves(self.keep_latest_k):
             self.purge_queue.put(str(path))
+
+
+class _ForAnyGroups(LRSchedulersContainer):
+    """A mixin. One scheduler's state is loaded into all, and torch fails if it had more parameter groups than they."""
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if "lr_lambdas" in state_dict:
+            fewest = min(len(scheduler.optimizer.param_groups) for scheduler in self)
+            state_dict = state_dict | {"lr_lambdas": state_dict["lr_lambdas"][:fewest]}
+        super().load_state_dict(state_dict)
 
 
 @contextmanager

@@ -73,7 +73,7 @@ def description(run: Run, sizes: Sizes) -> dict[str, Any]:
         "model_args": as_dict(run.model_args),
         "schedule": asdict(run.schedule),
         "tables": run.start.stem,
-        **({"bigram_separator": run.bigram_separator} if run.bigram_rows else {}),
+        **({"bigram_markers": run.bigram_markers} if run.bigram_rows else {}),
         "sizes": {**asdict(sizes), "total": sizes.total, "active": sizes.active},
         "ranks": run.dims.world_size,
         "rows_per_step": run.sequences_per_step,

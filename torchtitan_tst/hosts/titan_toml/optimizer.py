@@ -63,7 +63,7 @@ def build(run: Run, parts: list[nn.Module], section: Any, dims: ParallelDims, de
         for number, part in enumerate(parts):
             groups = with_settings(container.optimizers[number].param_groups, muon_matrices(part), muon=True)
             container.optimizers[number] = Muon(groups, group=ranks, device=device)
-    return mix_in(container, _KeepsItsGroups)
+    return mix_in(container, _KeepsWeightDecays)
 
 
 def _same_stage(dims: ParallelDims) -> dist.ProcessGroup | None:
@@ -74,7 +74,7 @@ def _same_stage(dims: ParallelDims) -> dist.ProcessGroup | None:
     return dist.new_subgroups(size)[0] if dims.pp_enabled else dist.group.WORLD
 
 
-class _KeepsItsGroups(OptimizersContainer):
+class _KeepsWeightDecays(OptimizersContainer):
     """A mixin. Torch would refuse saved settings that differ within a group, as after a new `no_weight_decay`."""
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -28,6 +28,7 @@ from torchtitan_tst.runs.identity import refuse_other_initial_weights, refuse_pl
 from torchtitan_tst.runs.origin import Origin, find_origin
 from torchtitan_tst.runs.record import Record, continued, unseen_settings
 from torchtitan_tst.stem.formula import with_bigrams
+from torchtitan_tst.superposition.loss_config import check_loss
 from torchtitan_tst.superposition.schedule import Schedule
 
 
@@ -56,7 +57,7 @@ class Run:
         args = model_args_for(config, spec.model_args)
         checks.check_model(config, args)
         checks.check_layout(config, spec, args, dims)
-        config.loss.check(args.vocab_size)
+        check_loss(config.loss, args.vocab_size)
         checks.refuse(
             config.loss.sampled_tokens and dims.pp_enabled,
             "loss.sampled_tokens does not work in a pipeline. Set it to 0, or "
@@ -136,16 +137,17 @@ class Run:
         return self.model_args.vocab_size + self.bigram_rows
 
     @property
-    def bigram_separator(self) -> int:
-        """What stands before a document's first token. Without a separator, an id that no token has."""
-        return self.model_args.vocab_size if self.separator is None else self.separator
+    def bigram_markers(self) -> list[int]:
+        """The separator and BOS, since data may have either. Without them, an id that no token has."""
+        found = dict.fromkeys([self.separator, getattr(self.tokenizer, "bos_id", None)])
+        return [token for token in found if token is not None] or [self.model_args.vocab_size]
 
     def table_inputs(self, ids: Tensor) -> dict[str, Tensor]:
         """The model's extra input for tables with bigram rows, from whole sequences of tokens or bags."""
         if not self.bigram_rows:
             return {}
         bags, vocab = torch.atleast_3d(ids), self.model_args.vocab_size
-        return {"table_ids": with_bigrams(bags, vocab, self.bigram_rows, self.bigram_separator)}
+        return {"table_ids": with_bigrams(bags, vocab, self.bigram_rows, self.bigram_markers)}
 
     @property
     def read_plan(self) -> ReadPlan:

@@ -27,6 +27,7 @@ from torchtitan_tst.files import write_json, write_whole
 from torchtitan_tst.hosts.titan_toml import registry
 from torchtitan_tst.hosts.titan_toml.config import Config, change_settings, load_config, settle
 from torchtitan_tst.hosts.titan_toml.fixes import cpu
+from torchtitan_tst.superposition.loss_config import last_sampled_step
 from torchtitan_tst.superposition.schedule import Schedule
 
 WARM_UP, TIMED = 2, 4  # steps of each kind
@@ -82,7 +83,7 @@ def trial_config(args: list[str], changes: Mapping[str, Any], folder: Path) -> C
 def steps_by_kind(config: Config, schedule: Schedule) -> Counter[str]:
     """How many steps a run has in each phase, with those of a sampled softmax apart."""
     steps = config.training.steps
-    last_sampled = config.loss.last_sampled_step(steps)
+    last_sampled = last_sampled_step(config.loss, steps)
     return Counter(_kind(step, schedule, last_sampled) for step in range(1, steps + 1))
 
 
@@ -110,7 +111,7 @@ class _TimedTrainer(Trainer):
 
     def train_step(self, data_iterator: Iterator[Any]) -> None:
         run, config = self.run, self.run.config
-        kind = _kind(self.step, run.schedule, config.loss.last_sampled_step(config.training.steps))
+        kind = _kind(self.step, run.schedule, last_sampled_step(config.loss, config.training.steps))
         start, skipped = time.perf_counter(), run.skipped_flops
         super().train_step(data_iterator)  # it ends by waiting for the device and for all ranks
         self.times[kind].append(time.perf_counter() - start)

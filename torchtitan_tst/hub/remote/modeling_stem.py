@@ -133,10 +133,10 @@ class _Model(nn.Module):
                     "This model's bigram rows need the token before each input, which a filled cache or a prepared "
                     "mask does not show. Use generate() on the whole text, or pass previous_ids, shaped like input_ids."
                 )
-            previous = previous_tokens(ids, mask, stem["separator"])
+            previous = previous_tokens(ids, mask, stem["markers"][0])
             if positions is not None:  # packed texts each count from 0
-                previous = previous.masked_fill(positions == 0, stem["separator"])
-        pairs = bigram_ids(ids, previous, self.config.vocab_size, stem["bigram_rows"], stem["separator"])
+                previous = previous.masked_fill(positions == 0, stem["markers"][0])
+        pairs = bigram_ids(ids, previous, self.config.vocab_size, stem["bigram_rows"], stem["markers"])
         rows_of = self.stem_tables(torch.cat([ids, pairs]))
         return lambda layer: torch.add(*rows_of(layer).chunk(2))
 
@@ -151,7 +151,7 @@ class _CausalLM(nn.Module):
         stem, new = self.config.stem, inputs["input_ids"]
         # Given only a part of the text, as in a chunked prefill, the model refuses to go on.
         if stem.get("bigram_rows") and _cached_length(inputs) + new.shape[1] == input_ids.shape[1]:
-            previous = previous_tokens(input_ids, kwargs.get("attention_mask"), stem["separator"])
+            previous = previous_tokens(input_ids, kwargs.get("attention_mask"), stem["markers"][0])
             inputs["previous_ids"] = previous[:, -new.shape[1] :].to(new.device)
         return inputs
 

@@ -10,7 +10,7 @@ from torchtitan_tst.studies.recipe import STEPS, SWITCH, differences, without
 from torchtitan_tst.studies.sweep.file import Settings, changed, to_toml
 from torchtitan_tst.studies.sweep.queue import Job
 from torchtitan_tst.studies.sweep.resolve import SweepRun
-from torchtitan_tst.superposition.loss_config import Loss
+from torchtitan_tst.superposition.loss_config import Loss, last_sampled_step
 
 REDRAW = "superposition.redraw"
 MAY_DIFFER = (STEPS, SWITCH, REDRAW, "lr_scheduler.")
@@ -86,8 +86,8 @@ def _can_branch(run: SweepRun) -> bool:
 
 def _last_sampled(run: SweepRun) -> int:
     """The last step with a sampled softmax, which depends on the run's length."""
-    settings = {key: value for key, value in run.config["loss"].items() if key in vars(Loss())}
-    return Loss(**settings).last_sampled_step(run.recipe[STEPS])
+    section = Loss(**{key: run.recipe[f"loss.{key}"] for key in vars(Loss())})
+    return last_sampled_step(section, run.recipe[STEPS])
 
 
 def _last_flat(run: SweepRun) -> int:

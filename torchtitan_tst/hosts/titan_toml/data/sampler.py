@@ -11,6 +11,7 @@ from torch import Tensor
 from torchtitan_tst.collectives import cpu_group_like
 from torchtitan_tst.devices import worker_thread
 from torchtitan_tst.hosts.titan_toml.run import Run
+from torchtitan_tst.superposition.loss_config import last_sampled_step
 from torchtitan_tst.superposition.sampling import Sample, draw_sample
 
 FLOPS_PER_WEIGHT = 6  # for one position, forward and backward
@@ -37,7 +38,7 @@ class Sampler:
     def plan(self, step: int, labels: list[Tensor]) -> None:
         """Start drawing for a step's microbatches, if it is a sampled one."""
         config = self.run.config
-        if step <= config.loss.last_sampled_step(config.training.steps):
+        if step <= last_sampled_step(config.loss, config.training.steps):
             self._steps[step] = self._worker.submit(self._draw, step, labels)
 
     def start_step(self, step: int) -> None:
@@ -51,7 +52,7 @@ class Sampler:
 
     def _draw(self, step: int, labels: list[Tensor]) -> _Drawn:
         config, args = self.run.config, self.run.model_args
-        seed = [(config.debug.seed or 0) % 2**64, config.data.seed % 2**64, step]
+        seed = [config.debug.seed or 0, config.data.seed, step]
         samples, skipped_logits = [], torch.zeros((), dtype=torch.int64)
         for targets in map(torch.atleast_3d, labels):
             samples.append(

@@ -24,6 +24,9 @@ from torchtitan_tst.superposition.loss import default_chunk
 
 ON_HOST = "tables, in host memory"
 FP32 = 4
+MUON_STEP_BYTES = (
+    10  # for an element of a matrix: its update in fp32, and in bf16 as sent, received and whole
+)
 SHARE_AN_INPUT = ("wk", "wv", "wkv_a", "w3")  # projections that read the same tensor as one before them
 
 
@@ -49,12 +52,11 @@ def estimate(run: Run, whole: Any, sizes: Sizes) -> dict[str, float]:
     at_the_head = FP32 * (head + positions * args.dim) + compute * chunk * args.vocab_size / dims.tp
     # The embedding's gradient comes last, and is whole in two precisions while FSDP reduces it.
     at_the_end = gradients - kept_gradients + (compute + FP32) * head
+    # Muon keeps one moment for a matrix, where AdamW keeps two. But its update needs more room than AdamW's.
+    matrices = sum(m.numel() for m in muon_matrices(whole)) * shard / sizes.backbone if uses_muon(run) else 0
+    at_the_end = max(at_the_end, gradients - kept_gradients + MUON_STEP_BYTES * matrices)
 
-    # Muon keeps one moment for a matrix, where AdamW keeps two.
-    with_one = (
-        sum(matrix.numel() for matrix in muon_matrices(whole)) / sizes.backbone if uses_muon(run) else 0
-    )
-    uses = {"weights and their moments": (3.0 - with_one) * stored * shard, "weights in use": in_use}
+    uses = {"weights and their moments": stored * (3.0 * shard - matrices), "weights in use": in_use}
     if activations + at_the_head > at_the_end:
         uses |= {"gradients": kept_gradients, "activations": activations, "fused head": at_the_head}
     else:
