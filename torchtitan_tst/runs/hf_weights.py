@@ -1,6 +1,5 @@
 """The weights in a Hugging Face folder, found and named as `from_pretrained` finds and names them."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from pickle import UnpicklingError
@@ -10,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from torchtitan_tst.data.text.tokenizer_folder import read_settings
 from torchtitan_tst.errors import UsageError
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -25,15 +25,15 @@ _IN_BASE_MODEL = ("embed_tokens.", "layers.", "norm.")  # saved without "model."
 
 def weight_files(folder: Path) -> list[Path]:
     """The files that transformers would read, in its order. Empty if it would find none."""
-    config = _read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    config = read_settings(folder, "config.json")
     names = [named] if (named := config.get("transformers_weights")) else ENTRY_FILES
     entry = next((folder / name for name in names if named or (folder / name).is_file()), None)
     if entry is None:
         return []
     if entry.suffix != ".json":
         return [entry]
-    if not isinstance(weight_map := _read_json(entry).get("weight_map"), dict):
-        raise UsageError(f"{entry} has no weight_map.")
+    if not isinstance(weight_map := read_settings(entry.parent, entry.name).get("weight_map"), dict):
+        raise UsageError(f"{entry} is missing, or has no weight_map.")
     return [folder / name for name in sorted(set(weight_map.values()))]
 
 
@@ -58,8 +58,7 @@ def under_usual_names(stored: dict[str, Tensor], folder: Path) -> dict[str, Tens
 
 
 def _says_tied(folder: Path) -> bool:
-    config = folder / "config.json"
-    return config.is_file() and bool(_read_json(config).get("tie_word_embeddings"))
+    return bool(read_settings(folder, "config.json").get("tie_word_embeddings"))
 
 
 def _as_usually_saved(name: str, weight: Tensor) -> Iterator[tuple[str, Tensor]]:
@@ -85,13 +84,3 @@ def _read_file(path: Path) -> dict[str, Tensor]:
         raise UsageError(f"Cannot read {path}: it is damaged, or holds more than tensors.") from error
     except Exception as error:  # a damaged file can raise anything
         raise UsageError(f"Cannot read {path}: {error}") from error
-
-
-def _read_json(path: Path) -> dict:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UsageError(f"Cannot read {path}: {error}") from error
-    if not isinstance(content, dict):
-        raise UsageError(f"{path} does not hold a JSON object.")
-    return content

@@ -4,12 +4,12 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from torchtitan_tst.data.text.encoder import BatchEncoder
+from torchtitan_tst.data.text.tokenizer_folder import read_settings
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def as_plain_text(encoder: BatchEncoder, folder: Path) -> PlainTextEncoder:
 
 def _ordinary_added_tokens(folder: Path) -> set[str]:
     """Those that the tokenizer's files do not call special, and that have no role such as `eos_token`."""
-    layout, config = _read(folder / "tokenizer.json"), _read(folder / "tokenizer_config.json")
+    layout, config = read_settings(folder, "tokenizer.json"), read_settings(folder)
     added = [*layout.get("added_tokens", []), *config.get("added_tokens_decoder", {}).values()]
     is_special = {token["content"]: token.get("special", True) for token in added}
     roles = [
@@ -75,7 +75,3 @@ def _ordinary_added_tokens(folder: Path) -> set[str]:
     ]
     with_role = {role if isinstance(role, str) else role.get("content") for role in roles}
     return {content for content, special in is_special.items() if not special} - with_role
-
-
-def _read(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_bytes()) if path.is_file() else {}
