@@ -202,7 +202,7 @@ def levers(tokens: np.ndarray) -> Iterator[Table]:
 
 
 def study(tokens: np.ndarray) -> Iterator[Table]:
-    """The step of each variant in docs/results.md, alone on the device. Its runs share the device."""
+    """The step of each variant in docs/results.md, timed in turns."""
     base, sweep = (tomllib.loads((STUDY / name).read_text()) for name in ("run.toml", "main.toml"))
     shared = {key: value for key, value in flatten(base).items() if key.startswith(("model.", "training."))}
     del shared["model.hf_assets_path"]

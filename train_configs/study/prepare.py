@@ -14,7 +14,7 @@ from torchtitan_tst.demo.corpus import train_tokenizer
 
 corpus, out = map(Path, sys.argv[1:])
 sample = islice(read_documents(find_text(f"{corpus}/train-*").texts[0], "text"), 1000)
-train_tokenizer(filter(None, sample), 8192, out / "tokenizer")
+train_tokenizer(filter(None, sample), 2048, out / "tokenizer")
 for split in ("train", "validation", "heldout"):
     [manifest] = tokenize([f"{corpus}/{split}*.jsonl.zst"], out / "tokenizer", out / split)
     print(f"{split}: {manifest.tokens:,} tokens")
