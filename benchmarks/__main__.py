@@ -11,12 +11,9 @@ import tyro
 from benchmarks import commands, head, steps, tables
 from benchmarks.measure import DEVICE, GPU, Table, read_tokens
 
-Suite = Literal[
-    "head", "sampled-head", "tables", "step", "levers", "study", "memory", "stem-step", "commands"
-]
+Suite = Literal["head", "tables", "step", "levers", "study", "memory", "stem-step", "commands"]
 SUITES: dict[str, Callable[[Any], Iterator[Table]]] = {
     "head": head.suite,
-    "sampled-head": head.sampled_suite,
     "tables": tables.suite,
     "step": steps.superposition,
     "levers": steps.levers,

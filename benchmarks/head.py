@@ -4,20 +4,18 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.measure import DEVICE, DTYPE, GPU, Table, peak_bytes, race, reset_peak, seconds, show_time
-from torchtitan_tst import bag_cross_entropy, draw_sample
+from torchtitan_tst import bag_cross_entropy
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
-SEQ_LEN = 4096
 FLOOR = "The three matrix products"
 # Positions, width and vocabulary. Chunk and tile sizes were tuned on the CPU's first shape only.
 SHAPES = (
-    [(16384, 576, 128_256), (16384, 2048, 128_256), (3000, 960, 50_257)]
+    [(8192, 576, 128_256), (8192, 2048, 128_256), (3000, 960, 50_257)]
     if GPU
     else [(2048, 576, 49_152), (300, 960, 32_000), (5000, 128, 10_007)]
 )
@@ -114,48 +112,3 @@ def compare(positions: int, width: int, vocab: int, rounds: int) -> Table:
 def suite(tokens: object) -> Iterator[Table]:
     for shape in SHAPES:
         yield compare(*shape, rounds=9 if GPU else 5)
-
-
-def compare_sampled(
-    tokens: np.ndarray, sequences: int, width: int, vocab: int, others: int, rounds: int
-) -> Table:
-    """On real text, since the work depends on how many of the targets are distinct."""
-    torch.manual_seed(0)
-    hidden = torch.randn(sequences, SEQ_LEN, width, device=DEVICE, dtype=DTYPE, requires_grad=True)
-    weight = (torch.randn(vocab, width, device=DEVICE, dtype=DTYPE) / width**0.5).requires_grad_()
-    starts = np.random.default_rng(0).integers(len(tokens) - 6 * SEQ_LEN, size=(sequences, 1))
-
-    def run(targets: Tensor, sample: object) -> float:
-        loss = bag_cross_entropy(hidden, weight, targets, sample=sample)
-        torch.autograd.grad(loss, (hidden, weight))
-        return loss.item()
-
-    rows = []
-    for s in (1, 6):
-        targets = torch.from_numpy(tokens[starts + np.arange(s * SEQ_LEN)] % vocab).view(
-            sequences, SEQ_LEN, s
-        )
-        draw = partial(draw_sample, targets, vocab, others, 0, DEVICE)
-        whole, sampled = (partial(run, targets.to(DEVICE), sample) for sample in (None, draw()))
-        assert abs(sampled() / whole() - 1) < 1e-3, f"the sampled loss at s={s} is off"
-        times = race({work: partial(seconds, work) for work in (whole, sampled, draw)}, rounds)
-        size, speed_up = draw().sizes().float().mean(), times[whole] / times[sampled]
-        timings = (
-            show_time(times[whole]),
-            show_time(times[sampled]),
-            f"{speed_up:.1f}×",
-            show_time(times[draw]),
-        )
-        rows.append([str(s), f"{size:,.0f}", *timings])
-    method = (
-        f"{sequences * SEQ_LEN:,} positions, width {width:,}, vocabulary {vocab:,}, {others:,} sampled tokens; "
-        f"median of {rounds}."
-    )
-    return Table(
-        method, ["s", "Rows for a group", "Whole", "Sampled", "Speed-up", "Drawing, a step ahead"], rows
-    )
-
-
-def sampled_suite(tokens: np.ndarray) -> Iterator[Table]:
-    for shape in [(8, 576, 128_256, 8192), (3, 2048, 50_257, 3000)] if GPU else [(1, 576, 128_256, 8192)]:
-        yield compare_sampled(tokens, *shape, rounds=9 if GPU else 3)

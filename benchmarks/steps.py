@@ -1,5 +1,6 @@
 """Whole training steps, through the real trainers. Each contender has a process, and so a peak, of its own."""
 
+import math
 import multiprocessing
 import os
 import tempfile
@@ -132,12 +133,10 @@ def compare(
             timers[contender.name] = take_step
             # The same seed and data give the same first loss, except that the authors draw other tables.
             loss = steps[contender.name][0].loss
-            method_used = [
-                settings.get(key) for key in ("superposition.bag_size", "stem.layers", "loss.sampled_tokens")
-            ]
-            error = abs(loss / first_losses.setdefault(str(method_used), loss) - 1)
-            assert error < (1e-2 if GPU or method_used[1] else 1e-5), (
-                f"{contender.name} is off by {error:.1e}"
+            method_used = [settings.get(key) for key in ("superposition.bag_size", "stem.layers")]
+            first = first_losses.setdefault(str(method_used), loss)
+            assert math.isclose(loss, first, rel_tol=1e-2 if GPU or method_used[1] else 1e-5), (
+                f"{contender.name} starts at a loss of {loss}, not {first}"
             )
         times = race(timers, rounds)
     rows = [
@@ -186,16 +185,12 @@ def superposition(tokens: np.ndarray) -> Iterator[Table]:
 
 
 def levers(tokens: np.ndarray) -> Iterator[Table]:
-    muon, sampled = {"optimizer.name": "Muon"}, {"loss.sampled_tokens": 8192 if GPU else 512}
+    muon, stem = {"optimizer.name": "Muon"}, {"stem.layers": "1/3"}
+    tables = {"stem.bigram_rows": 2 * MODEL_270M["model.vocab_size"], "stem.optimizer": "rowwise"}
     contenders = [
         Contender("AdamW"),
         Contender("Muon", muon),
-        Contender("AdamW, sampled softmax", sampled),
-        Contender("AdamW, sampled softmax, s=6", {**sampled, **TST}),
-        Contender(
-            "Muon, sampled softmax, STEM 1/3",
-            {**muon, **sampled, "stem.layers": "1/3", "stem.optimizer": "rowwise"},
-        ),
+        Contender("Muon, STEM 1/3, bigram rows, row-wise tables", {**muon, **stem, **tables}),
     ]
     shared = {**MODEL_270M, **FASTEST, **_batch(16, 8 if GPU else 1, 4096)}
     yield compare(f"{NAME_270M}, 65,536 positions a step", tokens, shared, contenders, rounds=7 if GPU else 2)

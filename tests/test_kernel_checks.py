@@ -16,7 +16,7 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 def check_all(device, dtype, width):
     for sharded in (False, True):
-        kernel_checks.check_head(width, [1, 3], dtype, device, sharded=sharded, sampled=True)
+        kernel_checks.check_head(width, [1, 3], dtype, device, sharded=sharded)
     for mode in ("up", "gate", "add"):
         kernel_checks.check_feed_forward(width, mode, [3], dtype, device, 2 if mode == "add" else 1)
     kernel_checks.check_gradient_sum(width, dtype, device)
@@ -46,8 +46,8 @@ class TestOnKernels:
     )
     @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
     def test_a_wrong_kernel_is_refused(self, where, monkeypatch, module, name, spoil, dtype):
-        def wrong(*args, right=getattr(module, name)):  # noqa: B008
-            spoil(result := right(*args), args)
+        def wrong(*args, right=getattr(module, name), **more):  # noqa: B008
+            spoil(result := right(*args, **more), args)
             return result
 
         monkeypatch.setattr(module, name, wrong)

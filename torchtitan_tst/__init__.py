@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torchtitan_tst.superposition.bags import bag_embedding, fold
     from torchtitan_tst.superposition.loss import bag_cross_entropy
-    from torchtitan_tst.superposition.sampling import draw_sample
 
-__all__ = ["bag_cross_entropy", "bag_embedding", "draw_sample", "fold"]
+__all__ = ["bag_cross_entropy", "bag_embedding", "fold"]
 
-_HOMES = {"bag_cross_entropy": "loss", "bag_embedding": "bags", "draw_sample": "sampling", "fold": "bags"}
+_HOMES = {"bag_cross_entropy": "loss", "bag_embedding": "bags", "fold": "bags"}
 
 
 def __getattr__(name: str) -> Any:

@@ -28,18 +28,9 @@ Operation = Callable[..., Sequence[Tensor]]
 
 
 def check_head(
-    vocab: int,
-    bags: Iterable[int],
-    dtype: torch.dtype,
-    device: torch.device,
-    *,
-    sharded: bool,
-    sampled: bool = False,
+    vocab: int, bags: Iterable[int], dtype: torch.dtype, device: torch.device, *, sharded: bool
 ) -> None:
-    """The softmax kernel, for each size of a bag of targets. `vocab` is this rank's share, if `sharded`.
-
-    With `sampled`, its form for a sampled softmax is checked too.
-    """
+    """The softmax kernel, for each size of a bag of targets. `vocab` is this rank's share, if `sharded`."""
     random = torch.Generator().manual_seed(0)
     for bag in bags:
         logits = torch.randn(ROWS, vocab, generator=random).mul(2).to(dtype)
@@ -47,20 +38,15 @@ def check_head(
         targets[0], targets[1, -1], targets[2, 0] = vocab - 1, 0, -100  # repeated, at both ends, and masked
         shares = torch.rand(ROWS, bag, generator=random) * (targets >= 0)
         _compare("softmax", partial(_softmax, sharded), [logits, targets, shares], device)
-        if sampled:
-            boosts = torch.rand(vocab, generator=random).index_fill(0, targets.clamp(min=0).flatten(), 0)
-            _compare("sampled softmax", partial(_softmax, sharded), [logits, targets, shares, boosts], device)
 
 
-def _softmax(
-    sharded: bool, values: Tensor, targets: Tensor, shares: Tensor, boosts: Tensor | None = None
-) -> Sequence[Tensor]:
+def _softmax(sharded: bool, values: Tensor, targets: Tensor, shares: Tensor) -> Sequence[Tensor]:
     from torchtitan_tst.superposition import kernels
 
     backend = kernels if uses_triton(values) else softmax
     logits = logits_buffer(len(values), values.shape[1], values.dtype, values.device).copy_(values)
-    whole = backend.logsumexp(logits, boosts) if sharded else None
-    losses = backend.to_gradient_(logits, targets, shares, whole, boosts, z_loss=0.01)
+    whole = backend.logsumexp(logits) if sharded else None
+    losses = backend.to_gradient_(logits, targets, shares, whole, z_loss=0.01)
     # The targets' gradients are so much larger than the others that they would hide an error in those.
     return losses, logits, logits.scatter(1, targets.clamp(min=0), 0)
 

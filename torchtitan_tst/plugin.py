@@ -3,8 +3,7 @@
 from torchtitan_tst.hosts.titan_toml import entry, registry
 from torchtitan_tst.hosts.titan_toml.spec import extend
 from torchtitan_tst.hosts.titan_toml.switch import on_switch
-from torchtitan_tst.runs.sections import JobConfig, OptimizerKeys
-from torchtitan_tst.superposition.loss_config import Loss
+from torchtitan_tst.runs.sections import JobConfig, Loss, OptimizerKeys
 
 __all__ = ["JobConfig", "Loss", "OptimizerKeys", "extend", "on_switch"]
 

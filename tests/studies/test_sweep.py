@@ -83,8 +83,8 @@ SCHEDULES = st.fixed_dictionaries(
 )
 
 
-@given(st.lists(st.tuples(st.integers(2, 40), SCHEDULES), min_size=2, max_size=2), st.sampled_from([0, 64]))
-def test_runs_share_steps_only_while_their_schedules_agree(pair, sampled_tokens):
+@given(st.lists(st.tuples(st.integers(2, 40), SCHEDULES), min_size=2, max_size=2))
+def test_runs_share_steps_only_while_torchtitans_schedules_agree(pair):
     from torchtitan.components.lr_scheduler import build_lr_schedulers
     from torchtitan.config.job_config import LRScheduler
 
@@ -96,13 +96,11 @@ def test_runs_share_steps_only_while_their_schedules_agree(pair, sampled_tokens)
         section = LRScheduler(**values)
         recipe = {f"lr_scheduler.{key}": value for key, value in vars(section).items()}
         recipe |= {"training.steps": steps, "superposition.steps": None, "superposition.redraw": None}
-        recipe |= {"loss.z_loss": 0, "loss.sampled_tokens": sampled_tokens, "loss.whole_vocab_ratio": 0.5}
         runs.append(SimpleNamespace(recipe=recipe, config={"lr_phases": lr_phases(section, steps)}))
         optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
         factors.append(build_lr_schedulers([optimizer], section, steps).schedulers[0].lr_lambdas[0])
     if shared := common_steps(*runs):
         assert all(factors[0](done) == factors[1](done) for done in range(shared + 1))
-        assert not sampled_tokens or len({min(shared, steps // 2) for steps, _ in pair}) == 1
 
 
 def test_baselines_are_added_once_and_settings_that_do_nothing_add_no_run(plan):

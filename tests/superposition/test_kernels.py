@@ -13,7 +13,7 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 def test_the_loss_tests_pass_on_the_kernel():
     assert passes_in_the_interpreter(
-        *map(Path(__file__).with_name, ["test_loss.py", "test_sampling.py"]), f"{__file__}::TestKernel"
+        *map(Path(__file__).with_name, ["test_loss.py", "test_z_loss.py"]), f"{__file__}::TestKernel"
     )
 
 
@@ -38,18 +38,6 @@ def test_the_launched_kernels_are_lean(architecture, vocab, dtype, bag):
         assert access_bits(binary.ptx).count(16) <= 2  # the targets' logits, and no scalar tail
 
 
-@architectures
-def test_samples_of_any_size_share_one_lean_kernel(architecture):
-    targets, shares, boosts = torch.zeros(2, 6, dtype=torch.int64), torch.ones(2, 6), torch.zeros(20_000)
-    with compiling_for(architecture) as binaries:
-        for size in (64, 2049, 13_376):
-            logits = logits_buffer(2, size, torch.bfloat16, torch.device("cpu"))
-            kernels.to_gradient_(logits, targets, shares, None, boosts[:size], 1e-4)
-    [binary] = set(binaries)
-    assert binary.spill_bytes == 0
-    assert {bits for loop in binary.loops if "ex2" in loop for bits in access_bits(loop)} == {128}
-
-
 @pytest.mark.parametrize("where", ["cpu"] if INTERPRETED else [pytest.param("cuda", marks=pytest.mark.gpu)])
 class TestKernel:
     def test_rows_past_two_billion_logits(self, where):
@@ -63,14 +51,14 @@ class TestKernel:
 
     @pytest.mark.parametrize("vocab", [1, 7, 8, 4096, 4097, 8192 + 9])
     def test_the_padding_after_a_row_is_not_read(self, where, vocab):
-        padded = torch.full((3, vocab + 32), torch.nan, device=where)
+        padded = torch.full((3, vocab + 16), torch.nan, device=where)
         logits = padded[:, :vocab].normal_(std=5)
         targets, shares = torch.randint(vocab, (3, 2), device=where), torch.rand(3, 2, device=where)
         expected = logits.double()
         losses = softmax.to_gradient_(expected, targets, shares.double(), None)
         torch.testing.assert_close(kernels.to_gradient_(logits, targets, shares, None), losses.float())
         torch.testing.assert_close(logits, expected.float())
-        assert padded[:, vocab + 15 :].isnan().all()
+        assert padded[:, vocab + 3 :].isnan().all()
 
     def test_vocabulary_shards_add_up(self, where):
         logits = torch.randn(5, 41, device=where)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.runs import ONE_HOST, OURS, ROOT, STOCK, TORCHRUN, Result, free_port
-from tests.titan.test_layouts import EP, HOST, MODELS, MUON, ONCE, PP, REPLICATE, SAMPLED, TP
+from tests.titan.test_layouts import EP, HOST, MODELS, MUON, ONCE, PP, REPLICATE, TP
 
 pytestmark = pytest.mark.gpu
 
@@ -20,7 +20,7 @@ SMALL |= {
     "checkpoint.keep_latest_k": 0,
 }
 STEM = {**SMALL, "stem.layers": "0,1", "model.ffn_dim": 46}
-LEVERS = {**STEM, **MUON, **SAMPLED, "stem.bigram_rows": 101, "stem.optimizer": "rowwise"}
+LEVERS = {**STEM, **MUON, "stem.bigram_rows": 101, "stem.optimizer": "rowwise"}
 FAST = {"training.mixed_precision_param": "bfloat16", "compile.enable": True}
 FAULTS = {"job.custom_config_module": "tests.titan.faults"}
 

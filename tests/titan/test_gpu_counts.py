@@ -66,17 +66,12 @@ def test_a_step_waits_for_the_device_once_and_compiles_nothing(count, name, flag
 
 def test_the_levers_add_no_wait_and_compile_nothing_after_the_switch(count):
     levers = ["--optimizer.name=Muon", "--optimizer.no_weight_decay=*norm", "--loss.z_loss=1e-4"]
-    levers += [
-        "--loss.sampled_tokens=8192",
-        "--stem.layers=1/3",
-        "--stem.bigram_rows=100000",
-        "--stem.optimizer=rowwise",
-    ]
+    levers += ["--stem.layers=1/3", "--stem.bigram_rows=100000", "--stem.optimizer=rowwise"]
     counts = count("tst-270m", *levers, "--training.local_batch_size=4", "--training.global_batch_size=64")
     for step in counts["steps"][1:]:
         ours = [file for file in step["syncs"] if "/torchtitan/" not in file]
         assert len(ours) == 1, ours
-    after_the_switch = counts["steps"][2:]  # the last of them uses the whole vocabulary
+    after_the_switch = counts["steps"][2:]
     assert len({(step["graphs"], step["kernels"]) for step in after_the_switch}) == 1
     assert after_the_switch[0]["kernels"] > 0
     assert after_the_switch[-1]["peak"] <= 1.01 * after_the_switch[1]["peak"]

@@ -34,9 +34,8 @@ MODELS = {
     "flex": {**PLAIN_ATTENTION, **LLAMA, "model.attn_type": "flex", "model.attn_mask_type": "block_causal"},
 }
 MUON = {"optimizer.name": "Muon", "optimizer.no_weight_decay": "*norm", "loss.z_loss": 0.01}
-SAMPLED = {"loss.sampled_tokens": 64, "loss.whole_vocab_ratio": 0.3}
 MODELS |= {f"muon-{name}": {**MODELS[name], **MUON} for name in ("llama", "qwen-moe", "deepseek", "gpt-oss")}
-MODELS["fast"] = {**MODELS["stem"], **MUON, **SAMPLED, "stem.bigram_rows": 101, "stem.optimizer": "rowwise"}
+MODELS["fast"] = {**MODELS["stem"], **MUON, "stem.bigram_rows": 101, "stem.optimizer": "rowwise"}
 REPLICATE = {"parallelism.data_parallel_replicate_degree": 2}
 TP = {"parallelism.tensor_parallel_degree": 2}
 PP = {"parallelism.pipeline_parallel_degree": 2}

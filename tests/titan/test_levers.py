@@ -1,4 +1,4 @@
-"""Muon, weight decay by name, the z-loss, the sampled softmax and the tables' options, through real runs."""
+"""Muon, weight decay by name, the z-loss and the tables' options, through real runs."""
 
 import json
 from dataclasses import asdict
@@ -7,12 +7,11 @@ import pytest
 import torch
 
 from tests.runs import STOCK
-from tests.titan.test_layouts import LAYOUTS, LLAMA, MODELS, PP, SAMPLED, TP
+from tests.titan.test_layouts import LAYOUTS, LLAMA, MODELS, TP
 from tests.titan.test_resume import killed_after
 from torchtitan_tst.runs.description import UNLISTED, flatten
 from torchtitan_tst.runs.sections import JobConfig
 from torchtitan_tst.studies.recipe import differences, recipe_of
-from torchtitan_tst.studies.report.outcome import read_outcome
 
 FAST = {**MODELS["fast"], "checkpoint.interval": 1, "checkpoint.keep_latest_k": 0}
 SECTIONS = ("optimizer", "loss", "stem")
@@ -31,7 +30,6 @@ def test_a_resume_on_other_ranks_goes_on_alike(train, tmp_path):
     whole = train.once(FAST)
     resumed = train({**FAST, **TP}, nproc=4, folder=killed_after(whole, 3, tmp_path))
     resumed.assert_close_to(whole)
-    assert resumed.column("skipped_flops") == whole.column("skipped_flops")
 
 
 def test_muon_takes_the_blocks_matrices_and_adamw_the_rest(train):
@@ -110,39 +108,19 @@ def test_the_z_loss_is_in_the_training_loss_and_not_in_validations(train):
     # At the start the logits are about standard normal, so their logsumexp is about ln 333 + 1/2.
     assert with_z.column("loss")[0] - plain.column("loss")[0] == pytest.approx(0.01 * 6.3**2, rel=0.05)
 
-    sampled = train({**frozen, **SAMPLED})
-    assert sampled.column("val_loss") == plain.column("val_loss")
-    same = [ours == theirs for ours, theirs in zip(sampled.column("loss"), plain.column("loss"), strict=True)]
-    assert same == [False, False, True, True]
-    assert sampled.column("loss") == pytest.approx(plain.column("loss"), rel=0.01)
-
-
-def test_flops_count_the_rows_that_the_head_multiplied(train):
-    run = train.once(FAST)
-    # A next-token group has 32 targets or fewer, so with 64 others it rounds up to 128 of the 333 rows.
-    assert torch.tensor(run.column("skipped_flops")).diff().tolist()[2:] == [6 * 32 * 128 * (333 - 128), 0, 0]
-    outcome = read_outcome(run.folder)
-    assert (
-        outcome.end["flops"]
-        == 6 * 128 * outcome.sizes["flops_per_position"] - run.column("skipped_flops")[-1]
-    )
-
 
 @pytest.mark.parametrize(
-    ("settings", "gpus", "message"),
+    ("settings", "message"),
     [
-        ({"optimizer.no_weight_decay": "embedding"}, 1, "'embedding', which matches no parameter"),
-        ({"loss.sampled_tokens": 333}, 1, "below the model's vocabulary of 333"),
-        ({"loss.z_loss": -1}, 1, "loss.z_loss = -1.0 must be 0 or more"),
-        ({"loss.whole_vocab_ratio": 2}, 1, "must be from 0 to 1"),
-        ({"stem.layers": "1", "stem.bigram_rows": 2**25}, 1, "must be from 0 to 16,777,216"),
-        ({**SAMPLED, **PP}, 2, "does not work in a pipeline"),
+        ({"optimizer.no_weight_decay": "embedding"}, "'embedding', which matches no parameter"),
+        ({"loss.z_loss": -1}, "loss.z_loss = -1.0 must be 0 or more"),
+        ({"stem.layers": "1", "stem.bigram_rows": 2**25}, "must be from 0 to 16,777,216"),
     ],
 )
-def test_bad_settings_are_refused_by_name(train, tmp_path, settings, gpus, message):
+def test_bad_settings_are_refused_by_name(train, tmp_path, settings, message):
     from torchtitan_tst import plugin  # noqa: F401
     from torchtitan_tst.errors import UsageError
     from torchtitan_tst.hosts.titan_toml.dry_run import dry_run
 
     with pytest.raises(UsageError, match=message):
-        dry_run(train.args(tmp_path, settings), gpus, 2**40)
+        dry_run(train.args(tmp_path, settings), 1, 2**40)

@@ -1,4 +1,3 @@
-import json
 import tomllib
 
 import pytest
@@ -93,18 +92,3 @@ def test_at_the_deadline_the_best_so_far_is_written(tiny_config, tmp_path, monke
 def test_what_cannot_be_tuned_is_named(tiny_config, tmp_path, flag, message):
     shown = tst("tune", tiny_config, "--out", tmp_path / "tuned.toml", flag, code=1)
     assert message in shown and "Traceback" not in shown and not any(tmp_path.iterdir())
-
-
-@pytest.mark.slow
-def test_a_sampled_run_is_timed_with_the_whole_vocabulary_too(tiny_config, tmp_path):
-    from torchtitan_tst.hosts.titan_toml import trial
-    from torchtitan_tst.tuning.trials import Trials
-
-    args = [f"--job.config_file={tiny_config}", "--loss.sampled_tokens=64"]
-    trials = Trials(args, 1, tmp_path, 5, lambda outcome: None)
-    speed = trials.measure({}).speed
-    measured = json.loads((tmp_path / "0" / trial.RESULT).read_text())
-    assert list(measured["seconds"]) == ["superposition, sampled", "next_token, sampled", "next_token"]
-    assert [bool(flops) for flops in measured["skipped_flops"].values()] == [True, True, False]
-    bags, sampled, whole = measured["seconds"].values()
-    assert speed.step_seconds == pytest.approx((3 * bags + 2 * sampled + whole) / 6)

@@ -62,8 +62,7 @@ def main(args: list[str]) -> None:
         "Step", f"{run.positions_per_step:,} positions, in {run.microbatches} microbatch(es) a rank"
     )
     table.add_row("Run", f"{end.tokens:,} tokens, {end.positions:,} positions")
-    less = ", less what the sampled softmax skips" if run.config.loss.sampled_tokens else ""
-    table.add_row("FLOPs", f"{end.flops(plan.sizes.flops_per_position):.3g}{less}")
+    table.add_row("FLOPs", f"{plan.sizes.flops_per_position * end.positions:.3g}")
     table.add_row("Data", "\n".join(plan.data) or "not checked")
     table.add_row("Memory a GPU", f"about {on_gpu:,.1f} of {options.gpu_memory:g} GiB (an estimate)")
     for use, size in plan.memory.items():

@@ -21,8 +21,6 @@ DERIVED = (
 UNLISTED = {
     "optimizer.no_weight_decay": [],
     "loss.z_loss": 0.0,
-    "loss.sampled_tokens": 0,
-    "loss.whole_vocab_ratio": 0.1,
     "stem.bigram_rows": 0,
     "stem.optimizer": "adamw",
 }

@@ -31,7 +31,7 @@ _KEYS = {
         "experimental": "custom_import custom_args_module",
         "model": "converters context_length attn_type load_balance_coeff",
         "optimizer": "name lr beta1 beta2 eps weight_decay no_weight_decay implementation",
-        "loss": "z_loss sampled_tokens whole_vocab_ratio",
+        "loss": "z_loss",
         "lr_scheduler": "warmup_steps total_steps decay_ratio decay_type min_lr_factor",
         "training": """local_batch_size global_batch_size max_norm steps enable_cpu_offload dtype
             mixed_precision_param mixed_precision_reduce""",

@@ -30,11 +30,6 @@ class Record:
     tokens: int = 0
     positions: int = 0
     seconds: float = 0.0
-    skipped_flops: int = 0  # of the head, by a sampled softmax
-
-    def flops(self, per_position: int) -> int:
-        """What has been computed, for a model that takes this much with the whole vocabulary."""
-        return self.positions * per_position - self.skipped_flops
 
     def to_json(self) -> str:
         """As a checkpoint stores it."""

@@ -6,7 +6,6 @@ from typing import Literal
 from torchtitan_tst.data.config import Data
 from torchtitan_tst.stem.config import Stem
 from torchtitan_tst.superposition.config import Superposition
-from torchtitan_tst.superposition.loss_config import Loss
 
 
 @dataclass
@@ -77,6 +76,14 @@ class OptimizerKeys:
 
     no_weight_decay: list[str] = field(default_factory=list)
     """Parameters or modules without weight decay, by name, such as tok_embeddings. * stands for any text."""
+
+
+@dataclass
+class Loss:
+    """Changes to the training loss. Validation always uses the plain cross-entropy."""
+
+    z_loss: float = 0.0
+    """Adds this times the square of each position's logsumexp, which keeps logits from drifting. Usually 1e-4."""
 
 
 @dataclass

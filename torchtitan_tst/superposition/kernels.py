@@ -13,10 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 VECTOR_BYTES = 16  # the widest load
-KNOWN_MULTIPLE = 16  # Triton compiles for whether an integer argument is a multiple of this
 MAX_WARPS = 16
-SAMPLED_WARPS = 4  # whatever the sample's size
-REGISTERS = 64  # a thread's limit, at which an SM holds two programs. Unset, ptxas may spill to reach 32
 LOADS = 2  # that a thread has under way at once
 
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -38,20 +35,9 @@ def _tile(LOADS: tl.constexpr, THREADS: tl.constexpr, VECTOR: tl.constexpr):
 
 
 @triton.jit
-def _load_tile(row, boosts, ids):
-    z = tl.load(row + ids).to(tl.float32)
-    if boosts is not None:
-        z += tl.load(boosts + ids)
-    return z
-
-
-@triton.jit
-def _load_last_tile(row, boosts, ids, vocab, padded):
+def _load_last_tile(row, ids, vocab: tl.constexpr, PADDED: tl.constexpr):
     # A mask that ended inside a vector would make every load a scalar one.
-    z = tl.load(row + ids, mask=ids < padded).to(tl.float32)
-    if boosts is not None:
-        z += tl.load(boosts + ids, mask=ids < vocab)
-    return tl.where(ids < vocab, z, float("-inf"))
+    return tl.where(ids < vocab, tl.load(row + ids, mask=ids < PADDED).to(tl.float32), float("-inf"))
 
 
 @triton.jit
@@ -62,50 +48,47 @@ def _add_tile(top, mass, z):
 
 
 @triton.jit
-def _log2_sum(row, boosts, tile, vocab, padded):
+def _log2_sum(row, tile, vocab: tl.constexpr, PADDED: tl.constexpr):
     """The row's logsumexp, divided by ln 2."""
-    whole_tiles = vocab // tile.numel * tile.numel
+    WHOLE_TILES: tl.constexpr = vocab // tile.numel * tile.numel
     top = tl.full((tile.shape[1],), LOWEST, tl.float32)
     mass = tl.zeros((tile.shape[1],), tl.float32)
-    for start in range(0, whole_tiles, tile.numel):
-        top, mass = _add_tile(top, mass, _load_tile(row, boosts, tile + start))
-    top, mass = _add_tile(top, mass, _load_last_tile(row, boosts, tile + whole_tiles, vocab, padded))
+    for start in range(0, WHOLE_TILES, tile.numel):
+        top, mass = _add_tile(top, mass, tl.load(row + start + tile).to(tl.float32))
+    top, mass = _add_tile(top, mass, _load_last_tile(row, tile + WHOLE_TILES, vocab, PADDED))
     overall = tl.max(top, 0)
     return overall + tl.log2(tl.sum(mass * tl.exp2(top - overall), 0))
 
 
-# A sampled softmax has another vocabulary at every call, which must not compile the kernel again.
-@triton.jit(do_not_specialize=["vocab"])
+@triton.jit
 def logsumexp_kernel(
     logits,
-    boosts,
     out,
     stride,
-    vocab,
-    padded,
+    vocab: tl.constexpr,
+    PADDED: tl.constexpr,
     LOADS: tl.constexpr,
     THREADS: tl.constexpr,
     VECTOR: tl.constexpr,
 ):
     """Store the log-sum-exp of one position's logits."""
-    log2_sum = _log2_sum(_row_start(logits, stride), boosts, _tile(LOADS, THREADS, VECTOR), vocab, padded)
-    tl.store(out + tl.program_id(0), log2_sum * LN_2)
+    tile = _tile(LOADS, THREADS, VECTOR)
+    tl.store(out + tl.program_id(0), _log2_sum(_row_start(logits, stride), tile, vocab, PADDED) * LN_2)
 
 
-@triton.jit(do_not_specialize=["vocab"])
+@triton.jit
 def gradient_kernel(
     logits,
-    boosts,
     targets,
     shares,
     whole,
     losses,
     z_loss,
     stride,
-    vocab,
-    padded,
+    vocab: tl.constexpr,
     bag: tl.constexpr,
     SLOTS: tl.constexpr,
+    PADDED: tl.constexpr,
     LOADS: tl.constexpr,
     THREADS: tl.constexpr,
     VECTOR: tl.constexpr,
@@ -113,7 +96,7 @@ def gradient_kernel(
     """Store one position's bag loss, and overwrite its logits with their gradient."""
     position, row, tile = tl.program_id(0), _row_start(logits, stride), _tile(LOADS, THREADS, VECTOR)
     if whole is None:  # noqa: SIM108 (only one branch may be compiled)
-        log2_sum = _log2_sum(row, boosts, tile, vocab, padded)
+        log2_sum = _log2_sum(row, tile, vocab, PADDED)
     else:
         log2_sum = tl.load(whole + position) * LOG2_E
     log_sum = log2_sum * LN_2
@@ -122,8 +105,7 @@ def gradient_kernel(
     target = tl.load(targets + position * bag + slots, mask=slots < bag, other=-1)
     share = tl.load(shares + position * bag + slots, mask=slots < bag, other=0.0)
     scale = tl.sum(share, 0) * (1 + 2 * z_loss * log_sum)
-    # An ignored target may point at any logit, even a boosted one.
-    here = (target >= 0) & (target < vocab) & (share != 0)
+    here = (target >= 0) & (target < vocab)
     chosen = tl.load(row + target, mask=here, other=0.0).to(tl.float32)
     log2_chance = tl.where(here, chosen * LOG2_E - log2_sum, 0.0)
     by_slot = tl.where(here, share * (z_loss * log_sum * log_sum - log2_chance * LN_2), 0.0)
@@ -132,13 +114,13 @@ def gradient_kernel(
     # Other threads read the targets' logits, which the stores below overwrite.
     tl.debug_barrier()
     # From the end backwards, since the end is the most likely to be still in cache.
-    whole_tiles = vocab // tile.numel * tile.numel
-    ids = tile + whole_tiles
-    z = _load_last_tile(row, boosts, ids, vocab, padded)
-    tl.store(row + ids, scale * tl.exp2(z * LOG2_E - log2_sum), mask=ids < padded)
-    for done in range(0, whole_tiles, tile.numel):
-        ids = tile + (whole_tiles - tile.numel - done)
-        tl.store(row + ids, scale * tl.exp2(_load_tile(row, boosts, ids) * LOG2_E - log2_sum))
+    WHOLE_TILES: tl.constexpr = vocab // tile.numel * tile.numel
+    ids = tile + WHOLE_TILES
+    z = _load_last_tile(row, ids, vocab, PADDED)
+    tl.store(row + ids, scale * tl.exp2(z * LOG2_E - log2_sum), mask=ids < PADDED)
+    for done in range(0, WHOLE_TILES, tile.numel):
+        place = row - done + (WHOLE_TILES - tile.numel) + tile
+        tl.store(place, scale * tl.exp2(tl.load(place).to(tl.float32) * LOG2_E - log2_sum))
     tl.debug_barrier()
 
     # Redone in fp32, since `p − 1` cancels. Slots that hold the same token store the same value.
@@ -149,39 +131,30 @@ def gradient_kernel(
     tl.store(row + target, scale * tl.exp2(log2_chance) - pull, mask=here)
 
 
-def _launch(kernel, logits, boosts, *args, **constants):
-    """Run a kernel on each row. Where rows are far enough apart, it may overwrite some padding after each."""
+def _launch(kernel, logits, *args, **constants):
+    """Run a kernel on each row. Where rows are far enough apart, it may overwrite the rest of their last vector."""
     (positions, vocab), stride = logits.shape, logits.stride(0)
     vector = VECTOR_BYTES // logits.element_size()
-    warps = min(MAX_WARPS, triton.next_power_of_2(triton.cdiv(vocab, 32 * LOADS * vector)))
-    if boosts is not None:
-        warps = SAMPLED_WARPS
-    padded = triton.cdiv(vocab, KNOWN_MULTIPLE) * KNOWN_MULTIPLE
-    sizes = stride, vocab, padded if padded <= stride else vocab
-    tile = {"LOADS": LOADS, "THREADS": 32 * warps, "VECTOR": vector}
+    vectors = triton.cdiv(vocab, vector)
+    warps = min(MAX_WARPS, triton.next_power_of_2(triton.cdiv(vectors, 32 * LOADS)))
+    padded = vectors * vector if vectors * vector <= stride else vocab
+    tile = {"PADDED": padded, "LOADS": LOADS, "THREADS": 32 * warps, "VECTOR": vector}
     with torch.cuda.device_of(logits):
-        kernel[(positions,)](
-            logits, boosts, *args, *sizes, **constants, **tile, num_warps=warps, maxnreg=REGISTERS
-        )
+        kernel[(positions,)](logits, *args, stride, vocab, **constants, **tile, num_warps=warps)
 
 
-def logsumexp(logits: Tensor, boosts: Tensor | None = None) -> Tensor:
+def logsumexp(logits: Tensor) -> Tensor:
     """Each row's logsumexp, in fp32."""
     out = logits.new_empty(len(logits), dtype=torch.float32)
-    _launch(logsumexp_kernel, logits, boosts, out)
+    _launch(logsumexp_kernel, logits, out)
     return out
 
 
 def to_gradient_(
-    logits: Tensor,
-    targets: Tensor,
-    shares: Tensor,
-    whole: Tensor | None,
-    boosts: Tensor | None = None,
-    z_loss: float = 0.0,
+    logits: Tensor, targets: Tensor, shares: Tensor, whole: Tensor | None, z_loss: float = 0.0
 ) -> Tensor:
     """Overwrite the logits with the loss's gradient, and return each position's loss."""
     losses, bag = shares.new_empty(len(logits)), targets.shape[1]
     sizes = {"bag": bag, "SLOTS": triton.next_power_of_2(bag)}
-    _launch(gradient_kernel, logits, boosts, targets, shares, whole, losses, float(z_loss), **sizes)
+    _launch(gradient_kernel, logits, targets, shares, whole, losses, float(z_loss), **sizes)
     return losses

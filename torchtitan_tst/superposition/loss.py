@@ -6,7 +6,6 @@ multiplied out at once, so the head costs three matrix products and the backward
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -15,7 +14,6 @@ from torch import Tensor
 
 from torchtitan_tst.devices import large_empty, uses_triton
 from torchtitan_tst.superposition import softmax
-from torchtitan_tst.superposition.sampling import Sample
 from torchtitan_tst.torch_internals import assert_on_device, graph_is_retained, group_named
 
 IGNORE_INDEX = -100
@@ -37,17 +35,14 @@ def bag_cross_entropy(
     reduction: Literal["mean", "sum"] = "mean",
     *,
     z_loss: float = 0.0,
-    sample: Sample | None = None,
     vocab_group: dist.ProcessGroup | None = None,
     chunk: int | None = None,
 ) -> Tensor:
     """The weighted cross-entropy of `hidden @ weight.T` against each position's bag of targets.
 
     `hidden: (…, width)`, `weight: (vocab, width)`, `targets: (…, s)`, `slot_weights: (s,)`. Targets of −100
-    are ignored. "mean" divides by the total weight of the others, and is 0 if there are none.
-
-    `z_loss` adds that multiple of the squared logsumexp to each target's loss. With a `sample`, which `draw_sample`
-    made from the same targets, the softmax is over its tokens only.
+    are ignored. "mean" divides by the total weight of the others, and is 0 if there are none. `z_loss` adds that
+    multiple of the squared logsumexp to each target's loss.
 
     With `vocab_group`, each rank passes its `torch.chunk` of the vocabulary as `weight`, and the same `hidden`
     and `targets`. All get the whole loss; their gradients of `hidden` are partial and must be summed.
@@ -86,35 +81,13 @@ def bag_cross_entropy(
 
     wanted = [torch.is_grad_enabled() and tensor.requires_grad for tensor in (hidden, weight)]
     group = "" if vocab_group is None else vocab_group.group_name
-    drawn = (None, None, None) if sample is None else _my_part(sample, len(targets), len(weight), vocab_group)
     total = _BagLoss.apply(
-        hidden.reshape(-1, weight.shape[1]),
-        weight,
-        targets,
-        shares,
-        *drawn,
-        z_loss,
-        dtype,
-        *wanted,
-        group,
-        chunk,
+        hidden.reshape(-1, weight.shape[1]), weight, targets, shares, z_loss, dtype, *wanted, group, chunk
     )
     if reduction == "sum":
         return total
     total_weight = shares.sum()
     return total / torch.where(total_weight == 0, 1, total_weight)
-
-
-def _my_part(
-    sample: Sample, positions: int, rows: int, group: dist.ProcessGroup | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The sample's ids and boosts, and on the CPU, where this rank's rows of the head start and stop in each group."""
-    rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
-    mine = range(sample.vocab)[rank * -(-sample.vocab // ranks) :][: -(-sample.vocab // ranks)]
-    if len(mine) != rows or positions % len(sample.ids):
-        raise ValueError("the sample was drawn for another vocabulary, or for targets of another shape")
-    edges = torch.tensor([[mine.start, mine.stop]] * len(sample.ids))
-    return sample.ids, sample.boosts, torch.searchsorted(sample.host_ids, edges)
 
 
 def default_chunk(width: int, *, on_gpu: bool) -> int:
@@ -134,7 +107,7 @@ class _BagLoss(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, *rest: Any) -> Tensor:
         loss, *grads = _loss_and_gradients(hidden, weight, *rest)
         ctx.save_for_backward(*grads)
-        ctx.dtypes, ctx.others = (hidden.dtype, weight.dtype), len(rest)
+        ctx.dtypes = hidden.dtype, weight.dtype
         return loss
 
     @staticmethod
@@ -144,7 +117,7 @@ class _BagLoss(torch.autograd.Function):
             _scaled(grad, scale, dtype) if needed else None
             for grad, dtype, needed in zip(ctx.saved_tensors, ctx.dtypes, ctx.needs_input_grad, strict=False)
         ]
-        return *grads, *[None] * ctx.others
+        return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
 
 
 def _scaled(grad: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
@@ -161,9 +134,6 @@ def _loss_and_gradients(
     weight: Tensor,
     targets: Tensor,
     shares: Tensor,
-    ids: Tensor | None,
-    boosts: Tensor | None,
-    bounds: Tensor | None,
     z_loss: float,
     dtype: torch.dtype,
     for_hidden: bool,
@@ -172,36 +142,43 @@ def _loss_and_gradients(
     max_chunk: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The summed loss and its gradients. `targets` and their weights `shares` are `(positions, bag)`."""
-    (positions, width), vocab = hidden.shape, len(weight)
+    (positions, width), vocab, device = hidden.shape, len(weight), hidden.device
     group = group_named(group_name) if group_name else None
-    first_id = _first_id(targets, vocab, group)
+    targets = _local_targets(targets, vocab, group)
     hidden, weight = hidden.to(dtype), weight.to(dtype)
     if not hidden.is_cuda:
         # Most CPUs multiply fp32 several times faster than bf16, and cannot sum bf16 products into fp32.
         hidden, weight = hidden.to(shares.dtype), weight.to(shares.dtype)
+    if uses_triton(hidden):
+        from torchtitan_tst.superposition import kernels as backend
+    else:
+        backend = softmax  # type: ignore[misc]
+
+    chunks = max(1, -(-positions // max_chunk))
+    chunk = max(1, -(-positions // chunks))
+    tile = vocab if hidden.is_cuda else CPU_TILE
+    tiles = [slice(start, start + tile) for start in range(0, vocab, tile)]
+    buffer = logits_buffer(chunk, vocab, hidden.dtype, device)
     losses = shares.new_empty(positions)
     grad_hidden = shares.new_empty(positions if for_hidden else 0, width)
-    grad_weight = large_empty(vocab if for_weight else 0, width, shares.dtype, hidden.device)
-    head = _Head(hidden, shares, losses, grad_hidden, z_loss, group, max_chunk)
+    grad_weight = large_empty(vocab if for_weight else 0, width, shares.dtype, device)
+    if not positions:
+        grad_weight.zero_()
 
-    with torch.autocast(hidden.device.type, enabled=False):
-        if not positions:
-            grad_weight.zero_()
-        elif ids is None or boosts is None or bounds is None:
-            head.score(range(positions), targets - first_id, weight, None, grad_weight)
-        else:
-            grad_weight.zero_()
-            places = _places(targets, ids)
-            own_ids, each = ids - first_id, positions // len(ids)
-            for number, (start, stop) in enumerate(bounds.tolist()):
-                rows = own_ids[number, start:stop]
-                of_rows = large_empty(len(rows) * for_weight, width, shares.dtype, hidden.device)
-                members = range(number * each, (number + 1) * each)
-                # New tensors are aligned. Slices would not always be, and the kernel would compile for each case.
-                slots, raised = places[number] - start, boosts[number, start:stop].clone()
-                head.score(members, slots, weight.index_select(0, rows), raised, of_rows)
+    with torch.autocast(device.type, enabled=False):
+        for start in range(0, positions, chunk):
+            rows = slice(start, start + chunk)
+            inputs = hidden[rows]
+            logits = buffer[: len(inputs)]
+            for ids in tiles:
+                torch.mm(inputs, weight[ids].T, out=logits[:, ids])
+            whole = None if group is None else _across_shards(backend.logsumexp(logits), group)
+            losses[rows] = backend.to_gradient_(logits, targets[rows], shares[rows], whole, z_loss)
+            for ids in tiles:
+                if for_hidden:
+                    _add_product(grad_hidden[rows], logits[:, ids], weight[ids], first=ids.start == 0)
                 if for_weight:
-                    grad_weight.index_add_(0, rows, of_rows)
+                    _add_product(grad_weight[ids], logits[:, ids].T, inputs, first=start == 0)
     loss = losses.sum()
     if group is not None:
         dist.all_reduce(loss, group=group)
@@ -209,62 +186,20 @@ def _loss_and_gradients(
 
 
 @_loss_and_gradients.register_fake
-def _(hidden: Tensor, weight: Tensor, targets: Tensor, shares: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    *_, for_hidden, for_weight, _, _ = rest
+def _(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    shares: Tensor,
+    z_loss: float,
+    dtype: torch.dtype,
+    for_hidden: bool,
+    for_weight: bool,
+    group_name: str,
+    max_chunk: int,
+) -> tuple[Tensor, Tensor, Tensor]:
     rows = hidden.shape[0] if for_hidden else 0, weight.shape[0] if for_weight else 0
-    return shares.new_empty(()), *(shares.new_empty(n, hidden.shape[1]) for n in rows)
-
-
-@dataclass(frozen=True)
-class _Head:
-    """One call's positions, and where their results go. A gradient that is not wanted has no rows."""
-
-    hidden: Tensor
-    shares: Tensor
-    losses: Tensor
-    grad_hidden: Tensor
-    z_loss: float
-    group: dist.ProcessGroup | None
-    max_chunk: int
-
-    def score(
-        self, positions: range, targets: Tensor, weight: Tensor, boosts: Tensor | None, grad_weight: Tensor
-    ) -> None:
-        """Take some positions through a softmax over the rows of `weight`, which their `targets` index."""
-        if uses_triton(self.hidden):
-            from torchtitan_tst.superposition import kernels as backend
-        else:
-            backend = softmax  # type: ignore[misc]
-        chunk = -(-len(positions) // -(-len(positions) // self.max_chunk))
-        tile = len(weight) if weight.is_cuda else CPU_TILE
-        tiles = [slice(start, start + tile) for start in range(0, len(weight), tile)]
-        buffer = logits_buffer(chunk, len(weight), weight.dtype, weight.device)
-        for done in range(0, len(positions), chunk):
-            rows = slice(positions.start + done, min(positions.start + done + chunk, positions.stop))
-            inputs = self.hidden[rows]
-            logits = buffer[: len(inputs)]
-            for ids in tiles:
-                torch.mm(inputs, weight[ids].T, out=logits[:, ids])
-            whole = (
-                None if self.group is None else _across_shards(backend.logsumexp(logits, boosts), self.group)
-            )
-            self.losses[rows] = backend.to_gradient_(
-                logits, targets[done : done + chunk], self.shares[rows], whole, boosts, self.z_loss
-            )
-            for ids in tiles:
-                if len(self.grad_hidden):
-                    _add_product(self.grad_hidden[rows], logits[:, ids], weight[ids], first=ids.start == 0)
-                if len(grad_weight):
-                    _add_product(grad_weight[ids], logits[:, ids].T, inputs, first=done == 0)
-
-
-def _places(targets: Tensor, ids: Tensor) -> Tensor:
-    """Where each target stands among its group's `ids`, as `(groups, positions, bag)`."""
-    by_group = targets.view(len(ids), -1)
-    places = torch.searchsorted(ids, by_group).clamp_(max=ids.shape[1] - 1)
-    is_there = (ids.gather(1, places) == by_group) | (by_group == IGNORE_INDEX)
-    assert_on_device(is_there.all(), "bag_cross_entropy: the sample was drawn for other targets")
-    return places.view(len(ids), -1, targets.shape[1])
+    return shares.new_empty(()), *(shares.new_empty(n, hidden.shape[1]) for n in rows)  # type: ignore[return-value]
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor, *, first: bool) -> None:
@@ -275,8 +210,8 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor, *, first: bool) -> 
         torch.addmm(total, left, right, **wider, out=total)
 
 
-def _first_id(targets: Tensor, vocab: int, group: dist.ProcessGroup | None) -> Tensor | int:
-    """The first id of this rank's `vocab` rows. Also checks the targets, without a host sync."""
+def _local_targets(targets: Tensor, vocab: int, group: dist.ProcessGroup | None) -> Tensor:
+    """Check the targets without a host sync, and count them from this rank's first id."""
     first_id: Tensor | int = 0
     whole_vocab: Tensor | int = vocab
     if group is not None:
@@ -284,7 +219,7 @@ def _first_id(targets: Tensor, vocab: int, group: dist.ProcessGroup | None) -> T
         first_id, whole_vocab = sizes[: group.rank()].sum(), sizes.sum()
     valid = (targets == IGNORE_INDEX) | ((targets >= 0) & (targets < whole_vocab))
     assert_on_device(valid.all(), "bag_cross_entropy: a target is outside the vocabulary")
-    return first_id
+    return targets - first_id
 
 
 def _across_shards(logsumexp: Tensor, group: dist.ProcessGroup) -> Tensor:

@@ -6,25 +6,18 @@ from torch import Tensor
 BLOCK = 1 << 20  # logits handled together, so that each pass over them after the first hits the cache
 
 
-def logsumexp(logits: Tensor, boosts: Tensor | None = None) -> Tensor:
+def logsumexp(logits: Tensor) -> Tensor:
     """Each position's log-sum-exp of `logits: (positions, vocab)`, in blocks to keep temporary tensors small."""
-    blocks = logits.split(_block_rows(logits))
-    return torch.cat([(block if boosts is None else block + boosts).logsumexp(1) for block in blocks])
+    return torch.cat([block.logsumexp(1) for block in logits.split(_block_rows(logits))])
 
 
 def to_gradient_(
-    logits: Tensor,
-    targets: Tensor,
-    shares: Tensor,
-    whole: Tensor | None,
-    boosts: Tensor | None = None,
-    z_loss: float = 0.0,
+    logits: Tensor, targets: Tensor, shares: Tensor, whole: Tensor | None, z_loss: float = 0.0
 ) -> Tensor:
     """Overwrite `logits: (positions, vocab)` with the loss's gradient, and return each position's loss.
 
     `targets` and `shares` are `(positions, bag)`. If the logits are one shard of the vocabulary, `whole` is the
-    logsumexp over all shards, and targets outside this one are left to their own. `boosts: (vocab,)` are added to
-    each position's logits first, and are 0 at its targets.
+    logsumexp over all shards, and targets outside this one are left to their own.
     """
     total = shares.sum(1, keepdim=True)
     shares = shares * ((targets >= 0) & (targets < logits.shape[1]))
@@ -35,8 +28,6 @@ def to_gradient_(
     for block, log_sum, scale in zip(
         logits.split(step), normalizer.split(step), total.split(step), strict=True
     ):
-        if boosts is not None:
-            block.add_(boosts)
         if whole is None:
             top = block.amax(1, keepdim=True)
             mass = block.sub_(top).exp_().sum(1, keepdim=True)

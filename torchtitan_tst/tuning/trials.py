@@ -30,7 +30,7 @@ class OutOfTime(Exception):
 class Speed:
     """What a trial says of the whole run. `mfu` is None on a CPU."""
 
-    step_seconds: float  # the mean over the run
+    step_seconds: float  # the mean over both phases
     tokens_per_second: float  # of all ranks
     mfu: float | None
     peak_bytes: int
@@ -115,12 +115,12 @@ class Trials:
 
     def _speed(self, settings: Settings, measured: trial.Measurement) -> Speed:
         run = self.plan(settings)
-        steps, kinds = run.config.training.steps, trial.steps_by_kind(run.config, run.schedule)
-        seconds = sum(count * measured.seconds[kind] for kind, count in kinds.items())
-        skipped = sum(count * measured.skipped_flops[kind] for kind, count in kinds.items())
+        steps, with_bags = run.config.training.steps, run.schedule.switch_step
+        seconds = (steps - with_bags) * measured.seconds["next_token"]
+        seconds += with_bags * measured.seconds.get("superposition", 0)
         end, device_seconds = run.after(steps), seconds * self.machine.ranks
         counts = sizes.count(build_model(run), run.model_args, run.config.training.seq_len)
-        mfu = (end.flops(counts.flops_per_position) - skipped) / device_seconds / measured.peak_flops
+        mfu = counts.flops_per_position * end.positions / device_seconds / measured.peak_flops
         return Speed(
             step_seconds=seconds / steps,
             tokens_per_second=end.tokens / seconds,

@@ -1,5 +1,6 @@
 """Refuse a run that would crash late or train wrongly, before anything is allocated."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -98,6 +99,10 @@ def check_settings(config: Config) -> None:
         "lr_scheduler.total_steps must not be below training.steps: the learning rate would turn negative.",
     )
     refuse(not config.optimizer.lr >= 0, f"optimizer.lr = {config.optimizer.lr} must be 0 or more.")
+    refuse(
+        not 0 <= config.loss.z_loss < math.inf,
+        f"loss.z_loss = {config.loss.z_loss} must be 0 or more. The usual value is 1e-4.",
+    )
     refuse(not config.training.max_norm > 0, "training.max_norm must be above 0. For no clipping, use inf.")
     for name in config.model.converters:
         refuse(

@@ -21,8 +21,7 @@ def check_kernels(run: Run, model_parts: list[Any], device: torch.device) -> Non
         shards = torch.arange(run.model_args.vocab_size).chunk(dims.tp)
         vocab = len(shards[dims.get_mesh("tp").get_local_rank() if dims.tp_enabled else 0])
         bags = {1, schedule.target_bag if with_bags else 1}
-        sampled = bool(run.config.loss.sampled_tokens)
-        kernel_checks.check_head(vocab, bags, dtype, device, sharded=dims.tp_enabled, sampled=sampled)
+        kernel_checks.check_head(vocab, bags, dtype, device, sharded=dims.tp_enabled)
     if run.start.stem:
         module, bags = model_parts[0].stem_tables, {1, schedule.input_bag if with_bags else 1}
         store, width = module.tables.store, module.width // dims.tp

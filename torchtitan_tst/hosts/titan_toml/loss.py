@@ -5,17 +5,16 @@ from torch import Tensor
 from torchtitan.distributed import ParallelDims
 
 from torchtitan_tst.hosts.titan_toml.checks import is_ddp
-from torchtitan_tst.hosts.titan_toml.data.sampler import Sampler
 from torchtitan_tst.hosts.titan_toml.run import Run
-from torchtitan_tst.superposition.loss import bag_cross_entropy, default_chunk, logits_buffer
+from torchtitan_tst.superposition.loss import bag_cross_entropy
 from torchtitan_tst.superposition.schedule import slot_weights
 
 
 class BagLoss:
     """The train spec's loss: a sum over targets, which the trainer divides by their count."""
 
-    def __init__(self, run: Run, dims: ParallelDims, device: torch.device, sampler: Sampler | None) -> None:
-        self.run, self.dims, self.sampler = run, dims, sampler
+    def __init__(self, run: Run, dims: ParallelDims, device: torch.device) -> None:
+        self.run, self.dims = run, dims
         self.vocab_group = dims.get_mesh("tp").get_group() if dims.tp_enabled else None
         self.slot_weights = slot_weights(run.schedule.weighting, run.schedule.target_bag).to(device)
 
@@ -25,19 +24,15 @@ class BagLoss:
         slots = targets.shape[-1]
         weights = self.slot_weights if slots > 1 else None
         config, is_training = self.run.config, torch.is_grad_enabled()
-        sample = self.sampler.sample if is_training and self.sampler else None
-        reserved = None if sample is None else _whole_logits(*factors, config.speed.head_chunk)
         loss = bag_cross_entropy(
             *factors,
             targets,
             weights,
             "sum",
             z_loss=config.loss.z_loss if is_training else 0.0,
-            sample=sample,
             vocab_group=self.vocab_group,
             chunk=config.speed.head_chunk,
         )
-        del reserved
         if self.dims.pp_enabled:
             # A pipeline runs backward on this sum, and TorchTitan divides only the loss that it reports.
             return with_gradient_times(loss, 1 / (self.run.positions_per_step * slots))
@@ -46,15 +41,6 @@ class BagLoss:
             # count earlier microbatches again, since each one reduces the accumulated gradient.
             return with_gradient_times(loss, self.dims.dp_replicate)
         return loss
-
-
-def _whole_logits(hidden: Tensor, weight: Tensor, chunk: int | None) -> Tensor | None:
-    """The GPU memory that a sampled run needs for its last steps. Taken from step 1, a lack of it shows at once."""
-    if not hidden.is_cuda:
-        return None
-    positions = min(hidden.shape[:-1].numel(), chunk or default_chunk(weight.shape[1], on_gpu=True))
-    dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else weight.dtype
-    return logits_buffer(positions, len(weight), dtype, hidden.device)
 
 
 def with_gradient_times(value: Tensor, factor: float) -> Tensor:

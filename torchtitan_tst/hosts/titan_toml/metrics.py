@@ -79,7 +79,7 @@ class Metrics(MetricsProcessor):
     def attach(self, run: Run) -> None:
         """Set up the mixin for a run, in place of `__init__`. One rank also gets the run's metrics file."""
         self.run = run
-        self.logged = run.start  # the run's record at the last logged step
+        self.logged_step = run.start.step
         self.sources: list[Callable[[], dict[str, float]]] = []  # called on every rank, at each logged step
         self.file = MetricsFile(run.folder.path, run.start.step) if writes_metrics(run) else None
         self.prints = dist.get_rank() == _metrics_rank(run)
@@ -101,14 +101,12 @@ class Metrics(MetricsProcessor):
     ) -> None:
         """Send a step's loss, throughput and memory to the loggers, the metrics file and the terminal."""
         run, extra = self.run, extra_metrics or {}
-        before, now = self.logged, run.after(step)
+        before, now = run.after(self.logged_step), run.after(step)
         seconds = time.perf_counter() - (self.time_last_log or run.started_at or 0)
         ranks = run.dims.world_size
         tokens_per_second = (now.tokens - before.tokens) / seconds / ranks
         positions_per_second = (now.positions - before.positions) / seconds / ranks
-        flops = (
-            (now.flops(self.num_flops_per_token) - before.flops(self.num_flops_per_token)) / seconds / ranks
-        )
+        flops = self.num_flops_per_token * positions_per_second
         mfu = {} if math.isnan(self.gpu_peak_flops) else {"mfu(%)": 100 * flops / self.gpu_peak_flops}
         memory = self.device_memory_monitor.get_peak_stats()
         more = {name: value for source in self.sources for name, value in source().items()}
@@ -129,7 +127,7 @@ class Metrics(MetricsProcessor):
                 "throughput(positions/s)": positions_per_second,
                 "tflops": flops / 1e12,
                 **mfu,
-                "time_metrics/end_to_end(s)": seconds / (step - before.step),
+                "time_metrics/end_to_end(s)": seconds / (step - self.logged_step),
                 "time_metrics/data_loading(s)": sum(self.data_loading_times) / len(self.data_loading_times),
                 "time_metrics/data_loading(%)": 100 * sum(self.data_loading_times) / seconds,
                 "memory/max_active(GiB)": memory.max_active_gib,
@@ -145,8 +143,6 @@ class Metrics(MetricsProcessor):
         if self.file:
             line = {"step": step, "phase": phase, "loss": global_avg_loss, "grad_norm": grad_norm}
             totals = {"tokens": now.tokens, "positions": now.positions, "seconds": round(now.seconds, 4)}
-            if now.skipped_flops:
-                totals["skipped_flops"] = now.skipped_flops
             self.file.write({**line, "lr": extra.get("lr"), **totals, **more})
         if self.prints:
             color = self.color
@@ -160,7 +156,7 @@ class Metrics(MetricsProcessor):
                 + "".join(f"  {color.magenta}mfu: {value:.2f}%" for value in mfu.values())
                 + color.reset
             )
-        self.logged = now
+        self.logged_step = step
         self.data_loading_times.clear()
         self._restart_clock()
 

@@ -28,7 +28,6 @@ from torchtitan_tst.runs.identity import refuse_other_initial_weights, refuse_pl
 from torchtitan_tst.runs.origin import Origin, find_origin
 from torchtitan_tst.runs.record import Record, continued, unseen_settings
 from torchtitan_tst.stem.formula import with_bigrams
-from torchtitan_tst.superposition.loss_config import check_loss
 from torchtitan_tst.superposition.schedule import Schedule
 
 
@@ -44,7 +43,6 @@ class Run:
     origin: Origin | None
     start: Record
     started_at: float | None = None
-    skipped_flops: int = 0  # by the sampled softmax, in this launch's steps so far
     survey: Survey = field(init=False)  # once the data has been opened
 
     @classmethod
@@ -57,12 +55,6 @@ class Run:
         args = model_args_for(config, spec.model_args)
         checks.check_model(config, args)
         checks.check_layout(config, spec, args, dims)
-        check_loss(config.loss, args.vocab_size)
-        checks.refuse(
-            config.loss.sampled_tokens and dims.pp_enabled,
-            "loss.sampled_tokens does not work in a pipeline. Set it to 0, or "
-            "parallelism.pipeline_parallel_degree to 1.",
-        )
 
         start = Record(
             schedule=config.superposition.schedule(config.training.steps),
@@ -186,7 +178,6 @@ class Run:
             step=step,
             tokens=start.tokens + positions * self.schedule.tokens_per_position(start.step + 1, step),
             positions=start.positions + positions * (step - start.step),
-            skipped_flops=start.skipped_flops + self.skipped_flops,
             seconds=start.seconds + (time.perf_counter() - self.started_at if self.started_at else 0),
         )
 

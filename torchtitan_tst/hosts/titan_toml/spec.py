@@ -25,7 +25,6 @@ from torchtitan_tst.hosts.titan_toml.accumulation import reduce_once
 from torchtitan_tst.hosts.titan_toml.checks import check_no_stop_file, refuse
 from torchtitan_tst.hosts.titan_toml.config import Config, run_folder
 from torchtitan_tst.hosts.titan_toml.data.batches import Batches
-from torchtitan_tst.hosts.titan_toml.data.sampler import Sampler
 from torchtitan_tst.hosts.titan_toml.data.sequences import open_sequences, validation_sequences
 from torchtitan_tst.hosts.titan_toml.describe import launch_record
 from torchtitan_tst.hosts.titan_toml.fixes import cpu, hugging_face, rope
@@ -170,8 +169,7 @@ class Builder:
                 logger.warning(
                     "The data is read from its start. Later restarts will go on from where it then is."
                 )
-        sampler = Sampler(run, self.device) if job_config.loss.sampled_tokens else None
-        self.batches = Batches(run, sequences, self.lifecycle, sampler)
+        self.batches = Batches(run, sequences, self.lifecycle)
         return self.batches
 
     def model(self, model_args: Any) -> nn.Module:
@@ -193,7 +191,7 @@ class Builder:
 
     def loss(self, job_config: Config, *, parallel_dims: ParallelDims, **unused: Any) -> BagLoss:
         """Build the fused loss, which serves both phases."""
-        return BagLoss(self.run, parallel_dims, self.device, self.batches.sampler)
+        return BagLoss(self.run, parallel_dims, self.device)
 
     def parallelize(self, part: nn.Module, parallel_dims: ParallelDims, job_config: Config) -> nn.Module:
         """Apply the stock spec's parallelism to a model or pipeline stage, then the fixes that its layout needs."""

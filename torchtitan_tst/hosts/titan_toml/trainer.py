@@ -65,9 +65,7 @@ class Trainer(StockTrainer):
             logger.warning("checkpoint.enable is false: this run will save nothing, even when it is stopped.")
 
     def forward_backward_step(self, **batch: Any) -> Tensor:
-        """Also hands the loss its sample of the vocabulary, and keeps the loss for the health check."""
-        if sampler := self.dataloader.sampler:
-            sampler.use(batch["input_dict"]["microbatch"])
+        """Also keeps the loss for the health check."""
         loss = super().forward_backward_step(**batch)
         self.losses += loss.detach().sum()
         return loss

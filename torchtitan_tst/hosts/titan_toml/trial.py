@@ -10,7 +10,7 @@ import os
 import statistics
 import sys
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
@@ -27,13 +27,10 @@ from torchtitan_tst.files import write_json, write_whole
 from torchtitan_tst.hosts.titan_toml import registry
 from torchtitan_tst.hosts.titan_toml.config import Config, change_settings, load_config, settle
 from torchtitan_tst.hosts.titan_toml.fixes import cpu
-from torchtitan_tst.superposition.loss_config import last_sampled_step
-from torchtitan_tst.superposition.schedule import Schedule
 
-WARM_UP, TIMED = 2, 4  # steps of each kind
+WARM_UP, TIMED = 2, 4  # steps in each phase
 CHANGES, MACHINE, RESULT, FAILURE = "changes.json", "machine.json", "result.json", "failure.txt"
 OUT_OF_MEMORY = "out of memory"
-SAMPLED = ", sampled"
 
 # A trial must not read, write or announce anything of the real run's.
 APART = {
@@ -63,10 +60,9 @@ class Machine:
 
 @dataclass(frozen=True)
 class Measurement:
-    """`seconds` and `skipped_flops` are a step's, by its kind. `peak_flops` is one device's, and NaN for a CPU."""
+    """`seconds` has the median step of each phase. `peak_flops` is one device's, and NaN for a CPU."""
 
     seconds: dict[str, float]
-    skipped_flops: dict[str, int]
     peak_bytes: int
     peak_flops: float
 
@@ -80,42 +76,26 @@ def trial_config(args: list[str], changes: Mapping[str, Any], folder: Path) -> C
     return config
 
 
-def steps_by_kind(config: Config, schedule: Schedule) -> Counter[str]:
-    """How many steps a run has in each phase, with those of a sampled softmax apart."""
-    steps = config.training.steps
-    last_sampled = last_sampled_step(config.loss, steps)
-    return Counter(_kind(step, schedule, last_sampled) for step in range(1, steps + 1))
-
-
-def _kind(step: int, schedule: Schedule, last_sampled: int) -> str:
-    return schedule.phase(step) + (SAMPLED if step <= last_sampled else "")
-
-
 class _TimedTrainer(Trainer):
     def __init__(self, config: Config) -> None:
-        each, steps = WARM_UP + TIMED, config.training.steps
-        kinds = steps_by_kind(config, config.superposition.schedule(steps))
-        self.last_step = each * len(kinds)
-        config.training.steps, config.lr_scheduler.total_steps = max(steps, self.last_step + 1), None
+        has_bags = config.superposition.schedule(config.training.steps).switch_step > 0
+        self.last_step = (WARM_UP + TIMED) * (2 if has_bags else 1)
+        config.training.steps, config.lr_scheduler.total_steps = (
+            max(config.training.steps, self.last_step + 1),
+            None,
+        )
         if config.superposition.bag_size is not None:
-            config.superposition.ratio = None
-            config.superposition.steps = each * sum(kind.startswith("superposition") for kind in kinds)
-        sampled = each * sum(kind.endswith(SAMPLED) for kind in kinds)
-        config.loss.whole_vocab_ratio = 1 - sampled / config.training.steps
+            config.superposition.ratio, config.superposition.steps = None, (WARM_UP + TIMED) * has_bags
         super().__init__(config)
         self.times: dict[str, list[float]] = defaultdict(list)
-        self.skipped_flops: dict[str, int] = {}
         self.metrics_processor.device_memory_monitor.reset_peak_stats = lambda: None
         if config.validation.enable:  # the one batch that is tried after step 1 shows its memory
             self.validator.should_validate = lambda step: False
 
     def train_step(self, data_iterator: Iterator[Any]) -> None:
-        run, config = self.run, self.run.config
-        kind = _kind(self.step, run.schedule, last_sampled_step(config.loss, config.training.steps))
-        start, skipped = time.perf_counter(), run.skipped_flops
+        start = time.perf_counter()
         super().train_step(data_iterator)  # it ends by waiting for the device and for all ranks
-        self.times[kind].append(time.perf_counter() - start)
-        self.skipped_flops[kind] = run.skipped_flops - skipped
+        self.times[self.run.schedule.phase(self.step)].append(time.perf_counter() - start)
 
     def should_continue_training(self) -> bool:
         return self.step < self.last_step
@@ -126,8 +106,8 @@ class _TimedTrainer(Trainer):
         monitor = self.metrics_processor.device_memory_monitor
         peak = torch.tensor(int(monitor.get_peak_stats().max_active_gib * 2**30), device=self.device)
         dist.all_reduce(peak, dist.ReduceOp.MAX)
-        seconds = {kind: statistics.median(times[WARM_UP:]) for kind, times in self.times.items()}
-        return Measurement(seconds, self.skipped_flops, int(peak), self.metrics_processor.gpu_peak_flops)
+        seconds = {phase: statistics.median(times[WARM_UP:]) for phase, times in self.times.items()}
+        return Measurement(seconds, int(peak), self.metrics_processor.gpu_peak_flops)
 
 
 def _machine() -> Machine:

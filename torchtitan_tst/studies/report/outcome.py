@@ -12,7 +12,7 @@ from torchtitan_tst.runs.metrics_file import last_metrics, read_metrics
 from torchtitan_tst.studies.recipe import SEEDS, STEPS, Recipe, recipe_of
 from torchtitan_tst.studies.report.scores import read_scores
 
-USED = ("step", "tokens", "positions", "skipped_flops", "seconds", "lr", "val_loss")
+USED = ("step", "tokens", "positions", "seconds", "lr", "val_loss")
 MAX_POINTS = 4096  # of a curve, which is more than a plot can show
 DECAYED = 0.1  # of the peak learning rate, where cosine schedules commonly end
 
@@ -82,9 +82,7 @@ def read_outcome(folder: Path) -> Outcome:
         curve = [
             {
                 **{key: float(line[key]) for key in ("step", "tokens", "seconds")},
-                "flops": float(
-                    line["positions"] * config["sizes"]["flops_per_position"] - line.get("skipped_flops", 0)
-                ),
+                "flops": float(line["positions"] * config["sizes"]["flops_per_position"]),
                 "loss": line["val_loss"],
             }
             for line in validated

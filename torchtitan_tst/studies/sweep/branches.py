@@ -10,7 +10,6 @@ from torchtitan_tst.studies.recipe import STEPS, SWITCH, differences, without
 from torchtitan_tst.studies.sweep.file import Settings, changed, to_toml
 from torchtitan_tst.studies.sweep.queue import Job
 from torchtitan_tst.studies.sweep.resolve import SweepRun
-from torchtitan_tst.superposition.loss_config import Loss, last_sampled_step
 
 REDRAW = "superposition.redraw"
 MAY_DIFFER = (STEPS, SWITCH, REDRAW, "lr_scheduler.")
@@ -24,8 +23,6 @@ def common_steps(one: SweepRun, other: SweepRun) -> int:
     limits = [one.recipe[STEPS] - 1, other.recipe[STEPS] - 1]
     if any(one.recipe[key] != other.recipe[key] for key in (SWITCH, REDRAW)):
         limits += [one.recipe[SWITCH], other.recipe[SWITCH]]
-    if len(ends := {_last_sampled(one), _last_sampled(other)}) > 1:
-        limits += ends
     if ours["warmup"] != theirs["warmup"]:
         return 0
     shape = ("lr_scheduler.decay_type", "lr_scheduler.min_lr_factor")
@@ -82,12 +79,6 @@ def _can_branch(run: SweepRun) -> bool:
     checkpoint = run.config["checkpoint"]
     unusual = ("initial_load_path", "initial_load_in_hf", "exclude_from_loading", "load_only")
     return checkpoint["enable"] and not any(checkpoint[key] for key in unusual)
-
-
-def _last_sampled(run: SweepRun) -> int:
-    """The last step with a sampled softmax, which depends on the run's length."""
-    section = Loss(**{key: run.recipe[f"loss.{key}"] for key in vars(Loss())})
-    return last_sampled_step(section, run.recipe[STEPS])
 
 
 def _last_flat(run: SweepRun) -> int:

@@ -10,7 +10,6 @@ from torchtitan.components.dataloader import BaseDataLoader
 from torchtitan.tools.logging import logger
 
 from torchtitan_tst.errors import UsageError
-from torchtitan_tst.hosts.titan_toml.data.sampler import Sampler
 from torchtitan_tst.hosts.titan_toml.data.sequences import Sequences
 from torchtitan_tst.hosts.titan_toml.run import Run
 from torchtitan_tst.runs import record
@@ -39,8 +38,8 @@ def _tokens(inputs: dict[str, Any]) -> Tensor:
 class Batches(BaseDataLoader):
     """Hands out a step's microbatches. The trainer finds the run and its lifecycle here."""
 
-    def __init__(self, run: Run, sequences: Sequences, lifecycle: Lifecycle, sampler: Sampler | None) -> None:
-        self.run, self.sequences, self.lifecycle, self.sampler = run, sequences, lifecycle, sampler
+    def __init__(self, run: Run, sequences: Sequences, lifecycle: Lifecycle) -> None:
+        self.run, self.sequences, self.lifecycle = run, sequences, lifecycle
         self.step = run.start.step  # the last whose batches were handed out
         # If set, it gets the ids of each step's microbatches before the step ahead of that one runs.
         self.plan_ahead: Callable[[list[Tensor]], None] | None = None
@@ -48,10 +47,6 @@ class Batches(BaseDataLoader):
             None  # as of `step`, once the sequences have been read past it
         )
         self._waited = 0.0  # seconds, for the next step's data
-
-    @property
-    def _reads_ahead(self) -> bool:
-        return bool(self.plan_ahead or self.sampler)
 
     def __iter__(self) -> Iterator[Batch]:
         run, sequences = self.run, iter(self.sequences)
@@ -62,16 +57,14 @@ class Batches(BaseDataLoader):
             ahead = self._sequences_state = None
             if not batches:
                 return
-            if self._reads_ahead and self.step < run.config.training.steps:
+            if self.plan_ahead and self.step < run.config.training.steps:
                 self._sequences_state = self.sequences.state_dict()
                 ahead = self._read(sequences, self.step + 1)
-            if self.sampler:
-                self.sampler.start_step(self.step)
             yield from batches
 
     def has_next_step(self, seconds: float) -> bool:
         """Whether all that the next step will read comes within `seconds`. If it cannot, the run saves and stops."""
-        if self.step + (2 if self._reads_ahead else 1) > self.run.config.training.steps:
+        if self.step + (2 if self.plan_ahead else 1) > self.run.config.training.steps:
             return True
         try:
             has_it = self.sequences.has_next_step(seconds)
@@ -107,8 +100,6 @@ class Batches(BaseDataLoader):
             return []
         if self.plan_ahead:
             self.plan_ahead([inputs.get("table_ids", _tokens(inputs)) for inputs, _ in batches])
-        if self.sampler:
-            self.sampler.plan(step, [labels for _, labels in batches])
         return batches
 
     def state_dict(self) -> dict[str, Any]:
