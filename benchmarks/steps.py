@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, fields
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,7 @@ class Step:
     loss: float
     seconds: float
     waited: float  # for data
+    update: float  # in the optimizer. On a GPU, that is only the time to launch its kernels
     peak: int
 
 
@@ -64,6 +66,10 @@ def serve(pipe: Connection, flags: list[str], ours: bool, steps_a_turn: int) -> 
     metrics, batches, logged = subject.metrics_processor, subject.batch_generator(subject.dataloader), []
     metrics.should_log, metrics.log = lambda step: True, lambda step, loss, *rest, **more: logged.append(loss)
 
+    marks: list[float] = []
+    subject.optimizers.register_step_pre_hook(lambda *args: marks.append(perf_counter()))
+    subject.optimizers.register_step_post_hook(lambda *args: marks.append(perf_counter()))
+
     def take_steps(count: int) -> None:
         metrics.data_loading_times.clear()
         for _ in range(count):
@@ -78,7 +84,8 @@ def serve(pipe: Connection, flags: list[str], ours: bool, steps_a_turn: int) -> 
             time = seconds(partial(take_steps, count)) / count
         except torch.OutOfMemoryError:
             return pipe.send(None)
-        pipe.send(Step(logged[-1], time, sum(metrics.data_loading_times) / count, peak_bytes()))
+        waited = sum(metrics.data_loading_times) / count
+        pipe.send(Step(logged[-1], time, waited, marks[-1] - marks[-2], peak_bytes()))
         if subject.step == 1:  # leave compilation out of the peak
             reset_peak()
         torch.cuda.empty_cache()  # the others need the GPU's memory for their turn
@@ -146,10 +153,18 @@ def compare(
             f"{time / next(iter(times.values())):.2f}×",
             f"{steps[name][-1].peak / 2**30:.2f} GiB",
             f"{sum(step.waited for step in steps[name][1:]) / (rounds * time):.2%}",
+            *([] if GPU else [f"{sum(step.update for step in steps[name][1:]) / (rounds * time):.2%}"]),
         ]
         for name, time in times.items()
     ]
-    header = ["", "Step", "Against the first", "Peak memory", "Waiting for data"]
+    header = [
+        "",
+        "Step",
+        "Against the first",
+        "Peak memory",
+        "Waiting for data",
+        *([] if GPU else ["The update"]),
+    ]
     return Table(f"{method}; median of {rounds}.", header, rows)
 
 
@@ -193,19 +208,21 @@ def levers(tokens: np.ndarray) -> Iterator[Table]:
         Contender("Muon, STEM 1/3, bigram rows, row-wise tables", {**muon, **stem, **tables}),
     ]
     shared = {**MODEL_270M, **FASTEST, **_batch(16, 8 if GPU else 1, 4096)}
-    yield compare(f"{NAME_270M}, 65,536 positions a step", tokens, shared, contenders, rounds=7 if GPU else 2)
+    yield compare(f"{NAME_270M}, 65,536 positions a step", tokens, shared, contenders, rounds=7 if GPU else 1)
 
 
 def study(tokens: np.ndarray) -> Iterator[Table]:
     """The step of each variant in docs/results.md, timed in turns."""
-    base, sweep = (tomllib.loads((STUDY / name).read_text()) for name in ("run.toml", "main.toml"))
+    base, main, one_lever = (
+        tomllib.loads((STUDY / f"{name}.toml").read_text()) for name in ("run", "main", "levers")
+    )
     shared = {key: value for key, value in flatten(base).items() if key.startswith(("model.", "training."))}
     del shared["model.hf_assets_path"]
     contenders = [Contender(STOCK, ours=False)]
-    for name, variant in sweep["variants"].items():
+    for name, variant in (main["variants"] | one_lever["variants"]).items():
         contenders.append(Contender(name, flatten({key: variant[key] for key in variant if key != "grid"})))
     yield compare(
-        "The study's model", tokens, shared | FASTEST, contenders, rounds=7, steps_a_turn=15 if GPU else 2
+        "The study's model", tokens, shared | FASTEST, contenders, rounds=15, steps_a_turn=15 if GPU else 2
     )
 
 
