@@ -11,7 +11,6 @@ setup: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(PIP) torch
 	$(PIP) --editable '.[dev]'
 	touch $@
 

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -16,8 +15,6 @@ import torch
 from torchtitan_tst.data.shards.formats import open_shard
 from torchtitan_tst.data.shards.shard_set import ShardSet
 from torchtitan_tst.devices import SPARE_BLOCKS
-
-K = TypeVar("K", bound=Hashable)
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
@@ -44,7 +41,7 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def race(timers: Mapping[K, Callable[[], float]], rounds: int) -> dict[K, float]:
+def race[K: Hashable](timers: Mapping[K, Callable[[], float]], rounds: int) -> dict[K, float]:
     """The median of each timer. They take turns, so that a slow spell of the machine hits all alike."""
     times: dict[K, list[float]] = {name: [] for name in timers}
     for number in range(rounds):

@@ -5,14 +5,13 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from torchtitan_tst.errors import UsageError
 
-T = TypeVar("T")
 logger = logging.getLogger(__name__)
 KEEP_ALIVE_SECONDS = 2  # between the collectives of ranks that are waiting for one of them
 
@@ -23,7 +22,7 @@ def barrier() -> None:
     dist.barrier(device_ids=[torch.cuda.current_device()] if on_gpu else None)  # noqa: TID251
 
 
-def on_first_rank(work: Callable[[], T]) -> T:
+def on_first_rank[T](work: Callable[[], T]) -> T:
     """Do something once, while all ranks wait. Each gets its result, or its `UsageError`."""
     outcome: list[Any] = [None]
     if dist.get_rank() == 0:
@@ -37,7 +36,7 @@ def on_first_rank(work: Callable[[], T]) -> T:
     return outcome[0]
 
 
-def on_first_rank_without_timeout(work: Callable[[], T]) -> T:
+def on_first_rank_without_timeout[T](work: Callable[[], T]) -> T:
     """`on_first_rank`, on a thread, for work on files that may outlast the process group's timeout."""
     outcome: Future[T] = Future()
 

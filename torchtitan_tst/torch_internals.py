@@ -8,7 +8,7 @@ import io
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,8 +16,6 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 from torch.distributed.distributed_c10d import _resolve_process_group
 from torch.utils._python_dispatch import TorchDispatchMode
-
-T = TypeVar("T")
 
 DispatchMode = TorchDispatchMode
 assert_on_device = torch._assert_async  # fails without making the host wait
@@ -38,7 +36,7 @@ def become(instance: object, cls: type) -> None:
     instance.__class__ = cls
 
 
-def mix_in(instance: T, mixin: type) -> T:
+def mix_in[T](instance: T, mixin: type) -> T:
     """Give one object a mixin's methods, ahead of its own. Its class keeps its name."""
     become(instance, _mixed(mixin, type(instance)))  # type: ignore[arg-type]
     return instance

@@ -4,7 +4,6 @@ import errno
 import logging
 import threading
 from collections.abc import Callable
-from typing import TypeVar
 
 # The `datasets` library tries as often, and waits as long, when it streams from the hub.
 ATTEMPTS = 20
@@ -12,12 +11,11 @@ WAIT_SECONDS, SERVER_ERROR_SECONDS, RATE_LIMIT_SECONDS = 5, 20, 60
 # What NFS and Lustre report while a server restarts, or after it has dropped a client.
 _PASSING_ERRORS = (errno.ESTALE, errno.EIO, errno.EAGAIN, errno.ENOTCONN, errno.EHOSTDOWN)
 
-T = TypeVar("T")
 logger = logging.getLogger(__name__)
 _this_thread, _NEVER = threading.local(), threading.Event()
 
 
-def retrying(what: object, read: Callable[[], T]) -> T:
+def retrying[T](what: object, read: Callable[[], T]) -> T:
     """Call `read` until it succeeds. Raises its last error if that is not a passing one, or if it lasts too long."""
     for attempt in range(1, ATTEMPTS):
         try:

@@ -6,10 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
 from itertools import chain, islice
-from typing import Any, TypeVar
-
-T = TypeVar("T")
-U = TypeVar("U")
+from typing import Any
 
 _THREADS, _PER_JOB = 16, 16
 
@@ -19,13 +16,13 @@ def digest(value: Any) -> str:
     return sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
-def spread(items: Sequence[T], most: int) -> list[T]:
+def spread[T](items: Sequence[T], most: int) -> list[T]:
     """All the items, or `most` of them at even distances."""
     count = min(most, len(items))
     return [items[number * len(items) // count] for number in range(count)]
 
 
-def map_files(function: Callable[[T], U], items: Sequence[T]) -> Iterator[U]:
+def map_files[T, U](function: Callable[[T], U], items: Sequence[T]) -> Iterator[U]:
     """`map`, in order. Threads are used only while the calls mostly wait, as for a file server: they slow others."""
 
     def run(job: Sequence[T]) -> list[U]:

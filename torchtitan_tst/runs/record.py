@@ -39,7 +39,7 @@ class Record:
     def read(cls, saved: SavedState) -> "Record":
         """The record in a full checkpoint. One from stock TorchTitan is an ordinary dense run's."""
         if f"dataloader.{KEY}" not in saved:
-            ranks = saved["dataloader.world_size"] if "dataloader.world_size" in saved else 1  # noqa: SIM401
+            ranks = saved["dataloader.world_size"] if "dataloader.world_size" in saved else 1
             seen = saved["train_state.ntokens_seen"] * ranks
             return cls(step=saved["train_state.step"], tokens=seen, positions=seen)
         values = json.loads(saved[f"dataloader.{KEY}"])

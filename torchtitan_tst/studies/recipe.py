@@ -3,13 +3,13 @@
 import json
 from collections.abc import Iterable, Mapping
 from hashlib import sha256
-from typing import Any, TypeAlias
+from typing import Any
 
 from torchtitan_tst.runs.description import Description, flatten
 from torchtitan_tst.runs.hf_config import llama_ffn_dim
 from torchtitan_tst.runs.identity import decides_result, model_definition
 
-Recipe: TypeAlias = dict[str, Any]
+type Recipe = dict[str, Any]
 
 SEEDS = ("debug.seed", "data.seed")
 STEPS, SWITCH, BAG = "training.steps", "superposition.steps", "superposition.bag_size"

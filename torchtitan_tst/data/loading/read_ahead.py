@@ -4,16 +4,13 @@ import atexit
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Generic, TypeVar
 
 from torchtitan_tst.data.retry import give_up_when
-
-T = TypeVar("T")
 
 _CLOSING_SECONDS = 30
 
 
-class ReadAhead(Generic[T]):
+class ReadAhead[T]:
     """Keeps the results of up to `depth` calls of `read` ready, in order. The thread calls `finish` as it ends."""
 
     def __init__(self, read: Callable[[], T], finish: Callable[[], None], depth: int) -> None:

@@ -3,15 +3,11 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
-
-T = TypeVar("T")
-U = TypeVar("U")
 
 _AHEAD = 3
 
 
-def map_ahead(function: Callable[[T], U], items: Iterable[T]) -> Generator[U, None, None]:
+def map_ahead[T, U](function: Callable[[T], U], items: Iterable[T]) -> Generator[U, None, None]:
     """`map`, in order, with a few calls under way. An error comes only when its item's turn does."""
     pool = ThreadPoolExecutor(_AHEAD - 1, "tokenize")
     pending: deque[Future[U]] = deque()

@@ -4,7 +4,7 @@ import io
 import json
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 
@@ -21,7 +21,6 @@ HOW_TO_SKIP = (
 _ZSTD_WINDOW_LOG = 31  # of `zstd --long=31`, the largest. Only a file that uses it takes that much memory.
 _TABLE_BATCH = 256
 
-T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 
@@ -77,7 +76,7 @@ def read_documents(
         raise UsageError(f"Cannot read {file.path}: {cause_of(error)}.") from error
 
 
-def batched(items: Iterable[T], size: Callable[[T], int], characters: int) -> Iterator[list[T]]:
+def batched[T](items: Iterable[T], size: Callable[[T], int], characters: int) -> Iterator[list[T]]:
     """Lists of about so many characters. A document counts 64 more, for what holding it costs."""
     batch, total = [], 0
     for item in items:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, fields, is_dataclass
 from functools import reduce
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, cast
+from typing import Any, Literal, cast
 
 from torchtitan.config import TORCH_DTYPE_MAP, ConfigManager
 from torchtitan.config import job_config as stock
@@ -64,7 +64,7 @@ class TrainerConfig(sections.JobConfig, stock.JobConfig):
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
 
 
-Config: TypeAlias = TrainerConfig  # at run time, TorchTitan's merge of this and the user's module
+type Config = TrainerConfig  # at run time, TorchTitan's merge of this and the user's module
 
 
 class OurManager(ConfigManager):

@@ -1,7 +1,7 @@
 """What happens between the last superposition step and the first next-token step."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,12 +10,12 @@ from torchtitan.tools.logging import logger
 
 from torchtitan_tst.hosts.titan_toml.run import Run
 
-Callback = TypeVar("Callback", bound=Callable[[int, list[nn.Module], OptimizersContainer], object])
-
 _callbacks: list[Callable[..., object]] = []
 
 
-def on_switch(callback: Callback) -> Callback:
+def on_switch[Callback: Callable[[int, list[nn.Module], OptimizersContainer], object]](
+    callback: Callback,
+) -> Callback:
     """Call `callback(step, model_parts, optimizers)` at the switch, on every rank. Usable as a decorator.
 
     `step` is the last superposition step. Its checkpoint is saved first, so a run resumed from that one calls

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import tomlkit
 from pydantic import BaseModel, Field, JsonValue, ValidationError
@@ -15,7 +15,7 @@ from torchtitan_tst.hosts.titan_toml.config import read_toml
 from torchtitan_tst.runs.description import flatten
 from torchtitan_tst.studies.recipe import SEEDS, SWITCH
 
-Settings: TypeAlias = dict[str, Any]  # by dotted key
+type Settings = dict[str, Any]  # by dotted key
 
 VERSION = 1
 MAX_RUNS = 2000
