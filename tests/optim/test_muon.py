@@ -5,9 +5,11 @@ from collections import Counter
 
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 
 from torchtitan_tst.optim.groups import matching, with_settings
 from torchtitan_tst.optim.muon import Muon, orthogonalize
@@ -62,6 +64,19 @@ def test_a_zero_gradient_only_decays_and_a_missing_one_changes_nothing():
 def test_a_vector_is_refused():
     with pytest.raises(ValueError, match="2 or 3 dimensions"):
         Muon([{"params": [nn.Parameter(torch.ones(3))], "muon": True}])
+
+
+def test_matrices_that_it_could_not_orthogonalize_are_refused():
+    optimizer = Muon([{"params": [nn.Parameter(torch.ones(3, 3))], "muon": True}])
+    with pytest.raises(ValueError, match="cannot be added later"):
+        optimizer.add_param_group({"params": [nn.Parameter(torch.ones(3, 3))], "muon": True})
+    dist.init_process_group("fake", rank=0, world_size=2)
+    try:
+        half = DTensor.from_local(torch.ones(2, 4), init_device_mesh("cpu", (2,)), [Shard(0)])
+        with pytest.raises(ValueError, match="group must hold every rank"):
+            Muon([{"params": [nn.Parameter(half)], "muon": True}])
+    finally:
+        dist.destroy_process_group()
 
 
 def boxes_of(size, splits, replicas):

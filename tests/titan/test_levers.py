@@ -62,6 +62,10 @@ def test_bigram_rows_start_as_plain_stem(train):
     assert more.state(6)["stem_tables.1"][333:].any(1).sum() > 90
 
 
+def test_a_users_own_call_of_the_model_reads_bigram_rows_too(train):
+    assert "calls agree: True" in train({**FAST, "job.custom_config_module": "tests.titan.own_forward"}).log
+
+
 def test_only_the_named_parameters_keep_from_decaying_and_a_resume_may_name_others(train, tmp_path):
     """No token reads the embedding's last row, so only decay changes it."""
     first = train({**LLAMA, "optimizer.no_weight_decay": "*norm", "checkpoint.interval": 2})

@@ -69,6 +69,14 @@ class Muon(torch.optim.Optimizer):
         dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
         self._whole = WholeMatrices(matrices, group if matrices else None, device, dtype)
 
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Only AdamW's groups can be added later, since the ranks have already shared out the matrices."""
+        if param_group.get("muon") and hasattr(self, "_whole"):
+            raise ValueError(
+                'A group with "muon": True cannot be added later. Make a new Muon with all groups.'
+            )
+        super().add_param_group(param_group)
+
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> Any:
         """Update the parameters that have a gradient, which must be the same ones on all ranks."""

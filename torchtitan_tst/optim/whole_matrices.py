@@ -98,6 +98,9 @@ class WholeMatrices:
         self.rank = 0 if group is None else group.rank()
         shapes = [(parameter.shape[-2], parameter.shape[-1]) for parameter in parameters]
         parts = list(assign(shapes, self._gather_boxes(parameters)))
+        sent = sum(math.prod(cut.stop - cut.start for cut in part.in_batch) for part in parts if part.is_sent)
+        if sent != sum(parameter.numel() for parameter in parameters):
+            raise ValueError("group must hold every rank that has a shard of these parameters")
         # Each list is in the order of its all-to-all's buffer.
         self.held = sorted((part for part in parts if part.holder == self.rank), key=lambda part: part.owner)
         self.owned = sorted((part for part in parts if part.owner == self.rank), key=lambda part: part.holder)

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -25,6 +25,7 @@ class BagModel(nn.Module):
     output: Any
     separator: int | None = None
     by_token: ByToken | None = None
+    table_inputs: Callable[[Tensor], dict[str, Tensor]] | None = None  # `Run.table_inputs`, with STEM
 
     def forward(
         self,
@@ -40,6 +41,8 @@ class BagModel(nn.Module):
         `table_ids` are the rows that each position reads of STEM's tables, if those are not just its tokens'.
         `microbatch` is the number of this one in its step. Validation and pipelines give none.
         """
+        if table_ids is None and self.table_inputs:  # a user's own code is calling, with whole sequences
+            table_ids = self.table_inputs(tokens if bags is None else bags).get("table_ids")
         if table_ids is not None:
             table_ids = local_bags(table_ids, tokens, kwargs.get("positions"))
         if bags is not None and self.tok_embeddings is not None:

@@ -67,6 +67,7 @@ def convert(model: Any, run: Run) -> None:
         pass_on(block, "feed_forward")
     model.stem_tables = TableModule(run.start.stem["layers"], run.table_rows, dense.w2.in_features)
     model.by_token = _RowsByToken(model.stem_tables, run.start.stem["layers"])
+    model.table_inputs = run.table_inputs
 
 
 class TableModule(nn.Module):
