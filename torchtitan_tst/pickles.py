@@ -3,9 +3,11 @@
 import io
 import pickle
 import re
+from contextlib import suppress
 from typing import Any
 
 import torch
+from torch.serialization import StorageType
 
 from torchtitan_tst import stock_guard
 from torchtitan_tst.errors import UsageError
@@ -17,7 +19,7 @@ _PLAIN = re.compile(
     r"|_codecs\.encode"
     r"|pathlib(\._local)?\.(Pure)?PosixPath"
     r"|numpy\.(ndarray|dtype|_?core\.multiarray\.(_reconstruct|scalar)|_?core\.numeric\._frombuffer)"
-    r"|torch\.(Size|_utils\._rebuild_tensor_v2|serialization\._get_layout)"
+    r"|torch\.(Size|serialization\._get_layout)"
     r"|torch\.distributed\.checkpoint\.filesystem\._StorageInfo"
     r"|torch\.distributed\.checkpoint\.metadata\.(Metadata|MetadataIndex|StorageMeta|TensorProperties"
     r"|_MEM_FORMAT_ENCODING|(Tensor|Bytes|Chunk)StorageMetadata)"
@@ -30,13 +32,40 @@ class _Unpickler(pickle.Unpickler):
         if _PLAIN.fullmatch(full) or (module == "torch" and isinstance(vars(torch).get(name), torch.dtype)):
             return super().find_class(module, name)
         if full == "torch.storage._load_from_bytes":  # which itself would unpickle anything
-            return load_saved_value
+            return _flat_tensor
+        if full == "torch._utils._rebuild_tensor_v2":
+            return lambda flat, offset, size, stride, *rest: flat.as_strided(size, stride, offset)
         if full == f"{stock_guard.__name__}.{stock_guard.refuse_stock_reader.__name__}":
             return str
         for allowed in torch.serialization.get_safe_globals():
             if callable(allowed) and (allowed.__module__, allowed.__qualname__) == (module, name):
                 return allowed
         raise _not_plain(full)
+
+
+class _StorageUnpickler(pickle.Unpickler):
+    """Gives a storage's description, with the dtype in place of the storage's class."""
+
+    def find_class(self, module: str, name: str) -> torch.dtype:
+        if module == "torch":
+            with suppress(KeyError):
+                return StorageType(name).dtype
+        raise _not_plain(f"{module}.{name}")
+
+    def persistent_load(self, description: Any) -> Any:
+        return description
+
+
+def _flat_tensor(content: bytes) -> torch.Tensor:
+    """The elements of a tensor inside a plain pickle, such as a loader's random state.
+
+    They are in torch's format from before 1.6, which torch no longer reads without trusting it: five pickles, of
+    which the fourth describes the storage, then an 8-byte count, then the elements.
+    """
+    file = io.BytesIO(content)
+    _, dtype, *_ = [_StorageUnpickler(file).load() for _ in range(5)][3]
+    elements = bytearray(file.read()[8:])
+    return torch.frombuffer(elements, dtype=dtype) if elements else torch.empty(0, dtype=dtype)
 
 
 def loads(content: bytes) -> Any:

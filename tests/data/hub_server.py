@@ -94,7 +94,7 @@ def start_client(port, home):
     for name in "HF_HUB_OFFLINE", "HF_ASSETS_CACHE":
         os.environ.pop(name, None)
     os.environ.update(HF_ENDPOINT=f"http://127.0.0.1:{port}", HF_HOME=home, HF_HUB_CACHE=f"{home}/hub")
-    os.environ.update(HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_DISABLE_TELEMETRY="1")
+    os.environ.update(HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_ETAG_TIMEOUT="60")
     os.chdir(home)
     import datasets.config
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import islice
+from operator import itemgetter
 
 import pytest
 import torch
@@ -27,9 +28,7 @@ def config(request, text_folder, monkeypatch, tmp_path_factory):
         cache = str(tmp_path_factory.getbasetemp() / "datasets")
         return load_dataset(path, split="train", streaming=request.param == "streamed", cache_dir=cache)
 
-    monkeypatch.setitem(
-        DATASETS, "local", DatasetConfig(str(text_folder), load, lambda sample: sample["text"])
-    )
+    monkeypatch.setitem(DATASETS, "local", DatasetConfig(str(text_folder), load, itemgetter("text")))
     config = job(seq_len=255)
     config.training.dataset = "local"
     return config

@@ -213,10 +213,14 @@ def test_an_index_that_torchtitan_cannot_read_is_refused_with_a_way_round(save, 
     assert run.spec.state_dict_adapter(run.model_args, run.config.model.hf_assets_path)
 
 
-def test_a_pickle_is_read_in_either_format_but_only_for_its_tensors(tmp_path):
+def test_a_pickle_is_read_only_for_its_tensors(tmp_path):
     path = tmp_path / "pytorch_model.bin"
     torch.save({NORM: torch.ones(2)}, path, _use_new_zipfile_serialization=False)
+    with pytest.raises(UsageError, match=r"before torch 1\.6.*Save it as model\.safetensors"):
+        stored_weights(tmp_path)
+    save_file({NORM: torch.ones(2)}, tmp_path / "model.safetensors")
     assert stored_weights(tmp_path)[NORM].tolist() == [1, 1]
+    (tmp_path / "model.safetensors").unlink()
     torch.save({NORM: torch.ones(2), "folder": tmp_path}, path)
     with pytest.raises(UsageError, match="holds more than tensors"):
         stored_weights(tmp_path)

@@ -295,6 +295,20 @@ def test_a_folders_pickles_are_never_run(stored):
     assert not Path("sprung").exists()
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int64, torch.bfloat16, torch.float32, torch.bool])
+def test_tensors_inside_a_loaders_pickle_are_read(dtype):
+    whole = torch.arange(12).view(3, 4).to(dtype)
+    tensors = [whole, whole[1:, ::2].T, whole[0, 1], whole.new_empty(0)]
+    torch.testing.assert_close(pickles.loads(pickle.dumps(tensors)), tensors)
+
+    class Disguised:
+        def __reduce__(self):
+            return whole.storage().__reduce__()[0], (pickle.dumps(Trap()),)
+
+    with pytest.raises(UsageError, match="mkdir, which is not plain data"):
+        pickles.loads(pickle.dumps(Disguised()))
+
+
 class Position:
     pass
 

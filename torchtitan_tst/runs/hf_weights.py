@@ -81,6 +81,9 @@ def _read_file(path: Path) -> dict[str, Tensor]:
         # A file in the format from before torch 1.6 cannot be mapped.
         return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zipfile(path))
     except UnpicklingError as error:  # torch's own message advises running the file's code
-        raise UsageError(f"Cannot read {path}: it is damaged, or holds more than tensors.") from error
+        why = "holds more than tensors"
+        if not is_zipfile(path):
+            why = "in the format from before torch 1.6, which cannot be read safely. Save it as model.safetensors"
+        raise UsageError(f"Cannot read {path}: it is damaged, or {why}.") from error
     except Exception as error:  # a damaged file can raise anything
         raise UsageError(f"Cannot read {path}: {error}") from error

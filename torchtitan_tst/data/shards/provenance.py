@@ -56,7 +56,7 @@ def check_tokenizer(shards: Sequence[Shard], encoder: Encoder, vocab_size: int) 
 def _is_like_text(window: np.ndarray) -> bool:
     """Text has a few very common tokens and many rare ones. Random or counting ids do not have both."""
     counts = np.sort(np.unique(window, return_counts=True)[1])
-    return (
+    return bool(
         len(window) >= 512
         and counts[-10:].sum() > 0.15 * len(window)
         and (counts == 1).sum() > 0.08 * len(window)
