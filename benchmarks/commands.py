@@ -10,14 +10,17 @@ from pathlib import Path
 from benchmarks.measure import Table, seconds, show_time
 from torchtitan_tst.runs.metrics_file import read_metrics
 
-RUN = "tst-demo/stem-200"
+RUN = "tst-demo/methods-200"
 COMMANDS = [
     "--help",
-    "demo --stem --steps 200",
+    "demo --steps 200",
     "tokenize tst-demo/train.jsonl --tokenizer tst-demo/tokenizer --out tokens",
+    "init run.toml --data tst-demo/train",
     "plan demo.toml --gpus 64",
     "plan demo.toml --gpus 64 --model.n_layers 126 --model.dim 16384 --model.n_heads 128",
     "train demo.toml --training.steps 5",
+    f"status {RUN}",
+    f"batch {RUN} --step 100",
     f"export {RUN} --out exported",
     "generate exported import",
     f"inspect {RUN} --text tst-demo/train",

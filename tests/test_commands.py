@@ -1,6 +1,7 @@
 import graphlib
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
@@ -22,6 +23,10 @@ def tst(*args, **how):
     [
         ("import sys, torchtitan_tst.cli as cli; sys.argv[1:] = ['--help']; cli.main()", "torch"),
         ("import sys, torchtitan_tst.cli.slurm, torchtitan_tst.cli.train", "torch"),
+        (
+            "import sys, torchtitan_tst.cli.status, torchtitan_tst.cli.switch, torchtitan_tst.cli.rollback",
+            "torch",
+        ),
         ("import sys; from torchtitan_tst import bag_cross_entropy, bag_embedding, fold", "torchtitan"),
     ],
 )
@@ -33,13 +38,24 @@ def test_imports_stay_light(code, absent):
 def test_plan_shows_the_run_and_then_what_is_missing(assets):
     config, tokenizer = ROOT / "train_configs/stem-1b.toml", assets / "tokenizer"
     shown = " ".join(tst("plan", config, "--gpus", "64", "--model.hf_assets_path", tokenizer, code=1).split())
-    assert "(6.67B), 1.41B active" in shown and "tst plan: data.train" in shown and "Traceback" not in shown
+    assert (
+        "6.67B parameters, 1.41B active" in shown
+        and "tst plan: data.train" in shown
+        and "Traceback" not in shown
+    )
+
+
+def test_the_version_is_the_installed_one():
+    assert tst("--version") == f"torchtitan-tst {version('torchtitan-tst')}\n"
 
 
 def check_demo(output, folder):
-    [run_folder] = folder.glob("*-20")
-    assert set(Result(run_folder).column("phase")) == {"superposition", "next_token"}
-    assert (run_folder / "loss.png").read_bytes().startswith(b"\x89PNG")
+    ours, baseline = Result(folder / "methods-20"), Result(folder / "baseline-20")
+    assert set(ours.column("phase")) == {"superposition", "next_token"} and ours.column("table_grad_norm")
+    assert set(baseline.column("phase")) == {"next_token"}
+    assert all(f"{run.column('val_loss')[-1]:.3f}" in output for run in (ours, baseline))
+    assert (folder / "loss.png").read_bytes().startswith(b"\x89PNG")
+    assert output.splitlines()[-1].startswith("  tst init run.toml --data ")
     assert "def read_file(path):" in output
 
 

@@ -57,7 +57,7 @@ def test_models(build, name):
 def test_a_dense_models_microbatch_is_the_largest_that_fits(build, name):
     run = build(name).run
     double = f"--training.local_batch_size {2 * run.config.training.local_batch_size}"
-    assert run.microbatches == 1 or on_gpu(build(name, double)) > 160
+    assert run.most_microbatches == 1 or on_gpu(build(name, double)) > 160
 
 
 @pytest.mark.parametrize(("name", "flags"), VARIATIONS)

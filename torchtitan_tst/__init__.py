@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from torchtitan_tst.superposition.bags import bag_embedding, fold
     from torchtitan_tst.superposition.loss import bag_cross_entropy
 
+__version__ = "0.1.0"
 __all__ = ["bag_cross_entropy", "bag_embedding", "fold"]
 
 _HOMES = {"bag_cross_entropy": "loss", "bag_embedding": "bags", "fold": "bags"}

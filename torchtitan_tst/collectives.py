@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -65,7 +65,7 @@ def group_like(
     own = dist.get_backend(group)
     ranks = dist.get_process_group_ranks(group)
     chosen = own if own == "fake" or backend is None else backend  # a fake group's other ranks do not exist
-    return dist.new_group(ranks, timeout, chosen, use_local_synchronization=True)
+    return cast(dist.ProcessGroup, dist.new_group(ranks, timeout, chosen, use_local_synchronization=True))
 
 
 def cpu_group_like(group: dist.ProcessGroup | None, timeout: timedelta | None) -> dist.ProcessGroup | None:

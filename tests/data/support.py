@@ -75,15 +75,16 @@ def open_sequences(
 
 def run(config, tokenizer, plan, until, ranks=1, step=0, **options) -> tuple[list[torch.Tensor], dict]:
     """Each step's global batch, in the order of the ranks within each microbatch, and the merged state."""
-    microbatches = plan.sequences_per_step // (config.training.local_batch_size * ranks)
+    at_once = config.training.local_batch_size * ranks
+    counts = [plan.batch_sizes.at(number) // at_once for number in range(step + 1, until + 1)]
     by_rank, state = [], {}
     for rank in range(ranks):
         with closing(open_sequences(config, tokenizer, plan, rank, ranks, step, **options)) as sequences:
-            by_rank.append(list(islice(sequences, (until - step) * microbatches)))
+            by_rank.append(list(islice(sequences, sum(counts))))
             for key, value in sequences.state_dict().items():
                 assert state.setdefault(key, value) == value, "DCP keeps only one rank's value of a key"
-    merged = [torch.cat(shares) for shares in zip(*by_rank, strict=True)]
-    return [torch.cat(merged[i : i + microbatches]) for i in range(0, len(merged), microbatches)], state
+    merged = (torch.cat(shares) for shares in zip(*by_rank, strict=True))
+    return [torch.cat(list(islice(merged, count))) for count in counts], state
 
 
 def checkpoint(folder: Path, state: dict) -> SavedState:

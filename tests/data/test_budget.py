@@ -106,7 +106,7 @@ def test_a_run_keeps_its_data_while_the_folder_is_extended_and_after(
     whole = tokenize([text_folder], bpe_folder, out)[0].tokens
     rest, _ = run(config, stock_tokenizer, PLAN, 8, step=5, saved=checkpoint(tmp_path / "5", state))
     assert same(batches + rest, unbroken[3:])
-    assert f"of its {whole:,}" in open_sequences(config, stock_tokenizer, PLAN).describe()[1]
+    assert f"of its {whole:,}" in open_sequences(config, stock_tokenizer, PLAN).describe()[0]
 
 
 def test_the_command_says_whether_there_is_more(text_folder, bpe_folder, tmp_path, capsys):
@@ -204,7 +204,7 @@ def test_an_extensions_mark_outlasts_a_command_that_asks_for_less(
         tokenize([text_folder], bpe_folder, tmp_path, progress=meanwhile)
     assert (
         f"of its {first.tokens:,}"
-        in open_sequences(job(train=[tmp_path]), stock_tokenizer, PLAN).describe()[1]
+        in open_sequences(job(train=[tmp_path]), stock_tokenizer, PLAN).describe()[0]
     )
     (tmp_path / "part-00000-0000.bin").unlink()
     with pytest.raises(UsageError, match="Repeat the command that extends it"):

@@ -165,7 +165,7 @@ def test_a_tiny_vocabulary_is_not_taken_for_wide_tokens(tmp_path, stock_tokenize
     np.random.default_rng(0).integers(6, size=4000, dtype="uint16").tofile(tmp_path / "dna.bin")
     assert (
         "of its 4,000"
-        in open_sequences(job(train=[tmp_path], dtype="uint16"), stock_tokenizer, PLAN).describe()[1]
+        in open_sequences(job(train=[tmp_path], dtype="uint16"), stock_tokenizer, PLAN).describe()[0]
     )
 
 

@@ -78,7 +78,7 @@ def test_our_own_held_out_folder_is_not_trained_on(text_folder, bpe_folder, stoc
     options = {"validation_fraction": 0.2, "validation_out": tmp_path / name}
     train, _ = tokenize([text_folder], bpe_folder, tmp_path / "corpus", **options)
     config = job(train=[tmp_path], validation=[tmp_path / name])
-    assert f"of its {train.tokens:,}" in open_sequences(config, stock_tokenizer, PLAN).describe()[1]
+    assert f"of its {train.tokens:,}" in open_sequences(config, stock_tokenizer, PLAN).describe()[0]
     assert "OVERLAP" not in warnings_of(config, stock_tokenizer)
 
 
@@ -137,7 +137,7 @@ def test_shards_added_to_a_tokenized_folder(text_folder, bpe_folder, stock_token
         open_sequences(config, stock_tokenizer, PLAN)
     assert same(run(config, stock_tokenizer, PLAN, 4, step=2, saved=saved)[0], unbroken[2:])
     both = job(train=[out, (out / name).rename(tmp_path / "more.npy")])
-    assert f"of its {tokens + 100:,}" in open_sequences(both, stock_tokenizer, PLAN).describe()[1]
+    assert f"of its {tokens + 100:,}" in open_sequences(both, stock_tokenizer, PLAN).describe()[0]
 
 
 def test_validation_that_overlaps_training_is_announced(text_folder, bpe_folder, stock_tokenizer, tmp_path):
@@ -174,7 +174,7 @@ def test_a_run_that_will_repeat_a_source_is_told(tmp_path, stock_tokenizer):
         np.save(tmp_path / f"{name}.npy", np.arange(size))
     config = job(train=[tmp_path / "a.npy", tmp_path / "b.npy"], weights=[1, 1])
     (warning,) = open_sequences(config, stock_tokenizer, PLAN).warnings()
-    assert "REPEATS" in warning and "b.npy, 1.016 epochs" in warning
+    assert "REPEATS" in warning and "b.npy, it reads 1.016 epochs" in warning
     assert open_sequences(config, stock_tokenizer, replace(PLAN, steps=3)).warnings() == []
 
 

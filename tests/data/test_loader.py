@@ -107,9 +107,8 @@ def test_a_mix_is_exact_in_each_phase_and_repeats_nothing(two, stock_tokenizer):
     assert len(torch.cat([before.flatten(), after.flatten()]).unique()) == 480
     assert same(batches, run(config, stock_tokenizer, PLAN, 20)[0])
     assert open_sequences(config, stock_tokenizer, PLAN).describe() == [
-        "The run reads 480 tokens by step 20: 240 in superposition and 240 after it",
-        f"  {two[0]}: 252 tokens, 0.504 epochs of its 500",
-        f"  {two[1]}: 228 tokens, 0.4588 epochs of its 497",
+        f"{two[0]}: 0.504 epochs of its 500 tokens",
+        f"{two[1]}: 0.4588 epochs of its 497 tokens",
     ]
 
 
@@ -202,7 +201,7 @@ def test_a_version_1_state_opens_and_a_later_one_is_refused(shards, stock_tokeni
         run(config, stock_tokenizer, PLAN, 8, step=6, saved=saved)[0],
         run(config, stock_tokenizer, PLAN, 8)[0][6:],
     )
-    saved = checkpoint(tmp_path / "2", {"order": json.dumps(state | {"version": 3})})
+    saved = checkpoint(tmp_path / "2", {"order": json.dumps(state | {"version": 4})})
     with pytest.raises(UsageError, match="Upgrade"):
         open_sequences(config, stock_tokenizer, PLAN, step=6, saved=saved)
 

@@ -79,7 +79,7 @@ def test_epochs_are_estimated_from_a_sample(documents, stock_tokenizer, tmp_path
     else:
         with pa.ipc.new_stream(path, table.schema) as writer:
             writer.write(table)
-    line = open_sequences(job(train=[path]), stock_tokenizer, PLAN).describe()[1]
+    line = open_sequences(job(train=[path]), stock_tokenizer, PLAN).describe()[0]
     epochs = (4 * 4 + 46) * 6 * 128 / (20 * len(stock_tokens(stock_tokenizer, documents)))
     assert float(re.search(r"about (\S+) epochs", line)[1]) == pytest.approx(epochs, rel=0.15)
 

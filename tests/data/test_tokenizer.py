@@ -97,7 +97,7 @@ def test_truncation_and_padding_in_a_tokenizer_lose_nothing(bpe_folder, document
 def test_a_missing_tokenizer_is_explained(tmp_path):
     with pytest.raises(UsageError, match=r"neither tokenizer\.json"):
         load_encoder(tmp_path)
-    with pytest.raises(UsageError, match="is not a folder"):
+    with pytest.raises(UsageError, match="there is no folder"):
         resolve_tokenizer(str(tmp_path / "absent"))
 
 

@@ -209,8 +209,8 @@ def test_smaller_tables_report_their_size_and_cost(stem_run, stem_export, tmp_pa
     assert load(tmp_path / "b").model.dtype == torch.bfloat16
 
 
-@pytest.mark.parametrize("name", ["stem-v1", "balanced-moe-v1"])
-def test_first_version_exports_still_open(name, tmp_path):
+@pytest.mark.parametrize("name", ["stem-v1", "stem-v2", "balanced-moe-v1"])
+def test_exports_of_each_version_still_open(name, tmp_path):
     expected = json.loads((FIXTURES / "logits.json").read_text())[name]
     assert_close(
         logits_of(load(FIXTURES / name).model, torch.tensor([[0, 5, 9, 2]]))[0, -1], torch.tensor(expected)

@@ -61,6 +61,40 @@ def test_a_speed_up_is_not_claimed_beyond_the_evidence(synthetic, ladder, studie
     assert tables.summary(studied())[1].rows[0][4].endswith(text)
 
 
+@pytest.mark.parametrize(
+    ("steps", "worths", "said", "not_said"),
+    [
+        (
+            1000,
+            [2, 2, 2],
+            ["TST s=4 r=0.25", "does best", "more than two", "2.00× the FLOPs", "too short"],
+            [],
+        ),
+        (4000, [1.3, 0.8, 1.0], ["less than two standard errors"], ["too short"]),
+        (1000, [0.5], ["No run beats its baseline", "one seed"], ["takes"]),
+        (1000, [], ["does not say whether a method pays"], ["too short"]),
+    ],
+)
+def test_a_report_opens_with_its_verdict(synthetic, ladder, tmp_path, capsys, steps, worths, said, not_said):
+    for seed, worth in enumerate(worths):
+        synthetic(steps, seed, bag=4, worth=worth)
+    main([str(tmp_path / "runs")])
+    opening = capsys.readouterr().out.partition("Results")[0]
+    assert opening.startswith("Verdict") and all(words in opening for words in said)
+    assert not any(words in opening for words in not_said)
+    assert all(
+        words in opening for words in ("width 32, 4 layers", "held-out", "1 × CPU", "torchtitan 0.2.2")
+    )
+
+
+def test_each_held_out_entry_has_its_columns(synthetic, studied):
+    metrics = synthetic(1000) / "metrics.jsonl"
+    metrics.write_text(metrics.read_text()[:-2] + ', "val_loss/code": 2.5, "val_bits_per_byte/code": 0.75}\n')
+    table = tables.summary(studied())[-1]
+    assert table.header[2:] == ["code: loss", "code: bits per byte"]
+    assert table.rows[0][2:] == ["2.5000 (n=1)", "0.7500 (n=1)"]
+
+
 def test_baselines_that_have_not_decayed_give_no_speed_up(synthetic, studied):
     for steps in (1000, 2000):
         synthetic(steps, lr_scheduler={"total_steps": 4000}, lr_phases={"total": 4000})

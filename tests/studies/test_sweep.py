@@ -88,7 +88,7 @@ def test_runs_share_steps_only_while_torchtitans_schedules_agree(pair):
     from torchtitan.components.lr_scheduler import build_lr_schedulers
     from torchtitan.config.job_config import LRScheduler
 
-    from torchtitan_tst.hosts.titan_toml.describe import lr_phases
+    from torchtitan_tst.runs.learning_rate import lr_phases
     from torchtitan_tst.studies.sweep.branches import common_steps
 
     runs, factors = [], []
@@ -101,6 +101,14 @@ def test_runs_share_steps_only_while_torchtitans_schedules_agree(pair):
         factors.append(build_lr_schedulers([optimizer], section, steps).schedulers[0].lr_lambdas[0])
     if shared := common_steps(*runs):
         assert all(factors[0](done) == factors[1](done) for done in range(shared + 1))
+
+
+def test_a_branch_keeps_the_steps_that_its_length_in_tokens_gave(plan):
+    text = "baseline = false\n[settings]\ntraining.tokens = 32256\nsuperposition.bag_size = 6\n"
+    text += "lr_scheduler.decay_ratio = 0.1\n"
+    jobs = plan(text + "[grid]\nsuperposition.ratio = [0.2, 0.3]")
+    assert [(job.steps, job.start) for job in jobs] == [(127, 0), (102, 25)]
+    assert "training.steps = 102" in jobs[1].branched and "tokens =" not in jobs[1].branched
 
 
 def test_baselines_are_added_once_and_settings_that_do_nothing_add_no_run(plan):

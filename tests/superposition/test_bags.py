@@ -7,8 +7,10 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchtitan_tst import bag_cross_entropy, bag_embedding, fold
+from torchtitan_tst.runs.length import tokens_read
 from torchtitan_tst.superposition.bags import shard_of_bag_embedding, stand_ins
 from torchtitan_tst.superposition.schedule import Schedule, slot_weights
+from torchtitan_tst.timeline import Timeline
 
 
 @given(length=st.integers(1, 9), s=st.integers(1, 9))
@@ -97,4 +99,4 @@ def test_slot_weights_follow_the_paper():
 def test_tokens_add_up_across_the_switch(switch, first, count):
     schedule = Schedule(switch, bag_size=6)
     expected = sum(schedule.bag_size_at(step) for step in range(first, first + count))
-    assert schedule.tokens_per_position(first, first + count - 1) == expected
+    assert tokens_read(Timeline.of(1), schedule, 1, first - 1, first + count - 1) == expected

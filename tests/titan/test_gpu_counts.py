@@ -17,7 +17,7 @@ from torchtitan_tst.hosts.titan_toml.model.memory import on_device
 
 pytestmark = [pytest.mark.gpu, pytest.mark.counts]
 
-DENSE = [name for name in MODELS if name != "tst-10b-a1b"]
+DENSE = [name for name in MODELS if name != "tst-10b-a1b" and not name.startswith("fast-")]
 STEPS = 7  # with a ratio of 0.3, the switch comes after step 2
 
 

@@ -14,7 +14,7 @@ from torchtitan_tst.runs.sections import JobConfig
 from torchtitan_tst.studies.recipe import differences, recipe_of
 
 FAST = {**MODELS["fast"], "checkpoint.interval": 1, "checkpoint.keep_latest_k": 0}
-SECTIONS = ("optimizer", "loss", "stem")
+SECTIONS = ("optimizer", "training", "loss", "stem", "data")
 AFRESH = {"checkpoint.exclude_from_loading": "optimizer"}
 
 
@@ -100,7 +100,7 @@ def test_a_stored_run_differs_from_one_with_a_lever(train):
         else section
         for name, section in values.items()
     }
-    assert set(differences(recipe_of(values), recipe_of(older))) == set(UNLISTED)
+    assert set(differences(recipe_of(values), recipe_of(older))) == {key for key in UNLISTED if key in FAST}
     defaults = flatten(asdict(JobConfig()))
     assert {key: defaults[key] for key in UNLISTED} == UNLISTED
 

@@ -4,8 +4,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-import tyro
-
+from torchtitan_tst.cli.parsing import parse
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.runs.allocation import interrupt_on_signals
 
@@ -23,7 +22,7 @@ class Doctor:
 
 def main(args: list[str]) -> None:
     """Parse the flags of `tst doctor` and run its checks. Exit with 1 if they do not pass."""
-    options = tyro.cli(Doctor, args=args, prog="tst doctor")
+    options = parse(Doctor, args=args, prog="tst doctor")
     if options.nproc is not None and options.nproc < 1:
         raise UsageError("--nproc must be at least 1.")
     interrupt_on_signals()

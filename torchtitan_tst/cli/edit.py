@@ -4,6 +4,7 @@ from pathlib import Path
 
 import tyro
 
+from torchtitan_tst.cli.parsing import parse
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.hub.options import Editing, Loading
 
@@ -65,4 +66,4 @@ def command(
 
 def main(args: list[str]) -> None:
     """Run `tst edit` on the arguments that follow its name."""
-    tyro.cli(command, args=args, prog="tst edit")
+    parse(command, args=args, prog="tst edit")

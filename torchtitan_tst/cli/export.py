@@ -4,6 +4,7 @@ from pathlib import Path
 
 import tyro
 
+from torchtitan_tst.cli.parsing import parse
 from torchtitan_tst.hub.options import Exporting
 
 
@@ -31,9 +32,11 @@ def command(run_dir: Path, /, out: Path, exporting: tyro.conf.OmitArgPrefixes[Ex
             f"tokenizer.ggml.add_bos_token=bool:{str(adds_bos).lower()}."
         )
     trust = ", trust_remote_code=True" * result.remote_code
-    print(f"Exported step {result.step} for AutoModelForCausalLM.from_pretrained({str(out)!r}{trust}).")
+    steps = ", ".join(map(str, result.averaged))
+    what = f"the mean of steps {steps}" if len(result.averaged) > 1 else f"step {steps}"
+    print(f"Exported {what} for AutoModelForCausalLM.from_pretrained({str(out)!r}{trust}).")
 
 
 def main(args: list[str]) -> None:
     """Run `tst export` on the arguments that follow its name."""
-    tyro.cli(command, args=args, prog="tst export")
+    parse(command, args=args, prog="tst export")

@@ -4,6 +4,7 @@ import sys
 
 import tyro
 
+from torchtitan_tst.cli.parsing import parse
 from torchtitan_tst.hub.options import Decoding, Loading
 
 
@@ -31,4 +32,4 @@ def command(
 
 def main(args: list[str]) -> None:
     """Run `tst generate` on the arguments that follow its name."""
-    tyro.cli(command, args=args, prog="tst generate")
+    parse(command, args=args, prog="tst generate")

@@ -5,6 +5,7 @@ from typing import Any
 
 import tyro
 
+from torchtitan_tst.cli.parsing import parse
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.hub.options import Loading
 
@@ -76,4 +77,4 @@ def _show_tables(loaded: Any, text: tuple[str, ...], context: int, out: Path | N
 
 def main(args: list[str]) -> None:
     """Run `tst inspect` on the arguments that follow its name."""
-    tyro.cli(command, args=args, prog="tst inspect")
+    parse(command, args=args, prog="tst inspect")

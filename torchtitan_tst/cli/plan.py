@@ -6,7 +6,10 @@ from pathlib import Path
 
 import tyro
 
+from torchtitan_tst.cli.parsing import parse
 from torchtitan_tst.errors import UsageError
+from torchtitan_tst.readable import show_bytes
+from torchtitan_tst.runs.plan import B200_GIB
 
 GIB = 2**30
 
@@ -21,20 +24,21 @@ class Plan:
     gpus: int = 1
     """Ranks in the run, over all machines."""
 
-    gpu_memory: float = 178
+    gpu_memory: float = B200_GIB
     """GiB on each GPU. The default is a B200's."""
 
 
 def main(args: list[str]) -> None:
     """Dry-run a config, and print its run's model size, schedule, layout, data and estimated memory."""
-    options, overrides = tyro.cli(Plan, args=args, prog="tst plan", return_unknown_args=True)
+    options, overrides = parse(Plan, args=args, prog="tst plan", return_unknown_args=True)
     from rich.console import Console
     from rich.table import Table
 
     from torchtitan_tst import plugin  # noqa: F401
-    from torchtitan_tst.hosts.titan_toml.config import load_config, run_folder
+    from torchtitan_tst.hosts.titan_toml.config import load_config, run_folder, setting
     from torchtitan_tst.hosts.titan_toml.dry_run import dry_run
     from torchtitan_tst.hosts.titan_toml.model.memory import on_device
+    from torchtitan_tst.runs.identity import SCHEDULING_KEYS
     from torchtitan_tst.runs.origin import finished_step
 
     logging.getLogger().setLevel(logging.ERROR)
@@ -55,18 +59,22 @@ def main(args: list[str]) -> None:
     if run.start.stem:
         table.add_row("Tables", f"layers {run.start.stem['layers']}, mode {run.start.stem['mode']}")
     table.add_row("Schedule", run.describe_schedule())
+    for key in SCHEDULING_KEYS:
+        if entries := setting(run.config, key):
+            table.add_row("", f"{key}: {'; '.join(entries)}")
     if run.origin:
         table.add_row("Start", f"after step {run.start.step:,}, from {run.origin.saved.path}")
     table.add_row("Layout", ", ".join(f"{name} {n}" for name, n in degrees.items() if n > 1) or "one rank")
-    table.add_row(
-        "Step", f"{run.positions_per_step:,} positions, in {run.microbatches} microbatch(es) a rank"
-    )
-    table.add_row("Run", f"{end.tokens:,} tokens, {end.positions:,} positions")
+    batch = " then ".join(f"{size * training.seq_len:,}" for size in run.batch_sizes_ahead)
+    table.add_row("Step", f"{batch} positions, in up to {run.most_microbatches} microbatch(es) a rank")
+    table.add_row("Length", run.describe_length())
     table.add_row("FLOPs", f"{plan.sizes.flops_per_position * end.positions:.3g}")
     table.add_row("Data", "\n".join(plan.data) or "not checked")
-    table.add_row("Memory a GPU", f"about {on_gpu:,.1f} of {options.gpu_memory:g} GiB (an estimate)")
+    table.add_row(
+        "Memory a GPU", f"about {show_bytes(on_gpu * GIB)} of {options.gpu_memory:g} GiB (an estimate)"
+    )
     for use, size in plan.memory.items():
-        table.add_row("", f"{size / GIB:8,.1f}  {use}")
+        table.add_row("", f"{show_bytes(size):>12}  {use}")
     if on_gpu > options.gpu_memory:
         table.add_row("", "Lower training.local_batch_size, or set activation_checkpoint.mode.")
     Console(markup=False, highlight=False, emoji=False).print(table)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import tyro
 
+from torchtitan_tst.cli.parsing import parse
 from torchtitan_tst.errors import UsageError
 
 
@@ -30,7 +31,7 @@ class Report:
 
 def main(args: list[str]) -> None:
     """Compare the named runs, print the tables, and save the files that the flags ask for."""
-    options = tyro.cli(Report, args=args, prog="tst report")
+    options = parse(Report, args=args, prog="tst report")
     from torchtitan_tst.studies.report import render
     from torchtitan_tst.studies.report.compare import study
     from torchtitan_tst.studies.report.outcome import read_outcomes

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import tyro
 
+from torchtitan_tst.cli.parsing import parse
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.evaluation import after_training
 from torchtitan_tst.runs import slurm
@@ -21,7 +22,7 @@ class Slurm:
     config: tyro.conf.Positional[Path | None] = None
     """The run's TOML file."""
 
-    script: tyro.conf.FlagCreatePairsOff[bool] = False
+    script: bool = False
     """Print the batch script to give to sbatch, and train nothing."""
 
     score: bool = True
@@ -30,7 +31,7 @@ class Slurm:
 
 def main(args: list[str]) -> None:
     """Print the batch script, or act as its body."""
-    options, flags = tyro.cli(Slurm, args=args, prog="tst slurm", return_unknown_args=True)
+    options, flags = parse(Slurm, args=args, prog="tst slurm", return_unknown_args=True)
     if options.script:
         print(slurm.SCRIPT.read_text(), end="")
         return

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import tyro
 
+from torchtitan_tst.cli.parsing import parse
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.runs.slurm import max_array_tasks
 from torchtitan_tst.studies import slurm
@@ -32,16 +33,16 @@ class Sweep:
     seeds: list[int] | None = None
     """Replaces the file's seeds."""
 
-    slurm: tyro.conf.FlagCreatePairsOff[bool] = False
+    slurm: bool = False
     """Write a SLURM array's script, and train nothing here. Needs --nproc."""
 
-    dry_run: tyro.conf.FlagCreatePairsOff[bool] = False
+    dry_run: bool = False
     """Check and list the runs, and write nothing."""
 
 
 def main(args: list[str]) -> None:
     """List a sweep's runs, then train them here or write a SLURM array. `--dry-run` only lists them."""
-    options, flags = tyro.cli(Sweep, args=args, prog="tst sweep", return_unknown_args=True)
+    options, flags = parse(Sweep, args=args, prog="tst sweep", return_unknown_args=True)
     if options.jobs < 1 or (options.nproc is not None and options.nproc < 1):
         raise UsageError("--jobs and --nproc must be at least 1.")
     if options.slurm and (options.nproc is None or options.jobs > 1):

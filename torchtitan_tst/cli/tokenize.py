@@ -1,34 +1,11 @@
 """`tst tokenize INPUT... --tokenizer NAME_OR_DIR --out DIR`"""
 
 import os
-import re
-from decimal import Decimal
+import shlex
 from pathlib import Path
-from typing import Annotated
 
-import tyro
-
+from torchtitan_tst.cli.parsing import TokenCount, parse
 from torchtitan_tst.errors import UsageError
-
-_UNITS = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
-
-
-def _token_count(words: list[str]) -> int:
-    if not (match := re.fullmatch(r"(\d[\d_]*(?:\.\d+)?(?:E\d\d?)?)([KMBT]?)", words[0].upper())):
-        raise ValueError("write a number such as 450000000000, 4.5e11 or 450B")
-    return int(Decimal(match[1]) * _UNITS[match[2]])
-
-
-TokenCount = Annotated[
-    int | None,
-    tyro.constructors.PrimitiveConstructorSpec(
-        nargs=1,
-        metavar="COUNT",
-        instance_from_str=_token_count,
-        is_instance=lambda value: value is None or isinstance(value, int),
-        str_from_instance=lambda value: [str(value)],
-    ),
-]
 
 
 def command(
@@ -119,7 +96,7 @@ def command(
         print("That is the whole input.")
     if not (manifests[0].tokenizer["prefix"] or manifests[0].tokenizer["suffix"]):
         print("Nothing separates the documents: tokenizer_config.json names no bos_token or eos_token.")
-    print(f'Train on it with data.train = ["{out}"] and model.hf_assets_path = "{out / "tokenizer"}".')
+    print(f"To write a config for it:\n  tst init run.toml --data {shlex.quote(str(out))}")
 
 
 def _share(task: int | None, tasks: int | None) -> tuple[int, int]:
@@ -140,4 +117,4 @@ def _share(task: int | None, tasks: int | None) -> tuple[int, int]:
 
 def main(args: list[str]) -> None:
     """Run `tst tokenize` on the arguments that follow its name."""
-    tyro.cli(command, args=args, prog="tst tokenize")
+    parse(command, args=args, prog="tst tokenize")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import tyro
 
+from torchtitan_tst.cli.parsing import parse
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.evaluation import after_training
 from torchtitan_tst.runs.launch import ONE_MACHINE, launch
@@ -37,7 +38,7 @@ class Train:
 
 def main(args: list[str]) -> None:
     """Launch this machine's ranks with the config and its overrides, and exit with the launch's status."""
-    options, overrides = tyro.cli(Train, args=args, prog="tst train", return_unknown_args=True)
+    options, overrides = parse(Train, args=args, prog="tst train", return_unknown_args=True)
     if not options.config.is_file():
         raise UsageError(f"There is no config file {options.config}.")
     if options.nproc is not None and options.nproc < 1:

@@ -8,6 +8,7 @@ from typing import Literal
 
 import tyro
 
+from torchtitan_tst.cli.parsing import parse
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.runs.allocation import interrupt_on_signals
 
@@ -37,7 +38,7 @@ class Tune:
 
 def main(args: list[str]) -> None:
     """Parse the flags of `tst tune`, then search for the config's fastest speed settings."""
-    options, flags = tyro.cli(Tune, args=args, prog="tst tune", return_unknown_args=True)
+    options, flags = parse(Tune, args=args, prog="tst tune", return_unknown_args=True)
     if not 0 < options.minutes < math.inf:
         raise UsageError("--minutes must be above 0.")
     if options.nproc is not None and options.nproc < 1:

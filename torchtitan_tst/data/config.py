@@ -26,8 +26,14 @@ class Data:
     Empty: the entries are one source, so each counts by its size.
     """
 
+    weights_from: list[str] = field(default_factory=list)
+    """
+    Later mixes, each with its first step, as in ["18001: 0.2 0.8"]. The step may also be "switch" or "decay".
+    Every source goes on from its place. A source that joins later needs no weight in the earlier mixes.
+    """
+
     superposition_weights: list[float] = field(default_factory=list)
-    """Replaces data.weights until the switch to next-token training."""
+    """The mix until the switch, after which data.weights holds. It is short for an entry of data.weights_from."""
 
     dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = None
     """The token type of files that have no header (nanoGPT, OLMo). Files that state their own ignore it."""
@@ -49,6 +55,6 @@ class Data:
 
     skip_steps: list[str] = field(default_factory=list)
     """
-    Steps whose batches are dropped, as in ["1200-1250"], for rolling back past a loss spike. Later batches
-    move up. Append each new range, in the step numbers of the run that had the earlier ranges in force.
+    Steps whose batches are dropped, as in ["1200-1250"]. Later batches move up, and the next range counts
+    steps after that move. `tst rollback` fills it in from the steps of the log.
     """

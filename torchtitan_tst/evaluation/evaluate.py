@@ -49,6 +49,7 @@ def evaluate(
     results = _run(loaded, manager, names, how)
     results["config"] |= {
         "model": "hf",
+        "tasks": names,
         "model_args": {
             "pretrained": loaded.name,
             **vars(loading or Loading()),
@@ -71,6 +72,16 @@ def evaluate(
     if how.wandb:
         _log_to_wandb(Path(model), loaded.step, results)
     return results
+
+
+def scored_steps(folder: RunFolder, names: Sequence[str]) -> set[int]:
+    """The steps that have scores on all these tasks, named as `find_tasks` names them."""
+
+    def tasks_in(path: Path) -> list[str]:
+        return json.loads(path.read_bytes()).get("config", {}).get("tasks", [])
+
+    files = folder.score_files()
+    return {step for step in files if set(names) <= {task for path in files[step] for task in tasks_in(path)}}
 
 
 def find_tasks(tasks: Sequence[str], data_dir: Path | None) -> tuple[Any, list[str]]:

@@ -40,13 +40,15 @@ class Exported:
     remote_code: bool
     stages: list[Stage]
     tokenizer: Written
+    averaged: list[int]
+    """The steps whose mean it is, oldest first."""
 
 
 def export(run_dir: Path, out: Path, **options: Any) -> Exported:
     """Write `out`, which appears whole or not at all. `options` are the fields of `Exporting`."""
     how = Exporting(**options)
     table_bits, table_rows = how.table_bits, how.table_rows
-    saved = SavedModel.open(Path(run_dir), how.step)
+    saved = SavedModel.open(Path(run_dir), how.step).averaged(how.average)
     if how.tokenizer:
         saved = replace(saved, other_tokenizer=resolve_tokenizer(str(how.tokenizer)))
     out = Path(out).resolve()
@@ -94,7 +96,7 @@ def export(run_dir: Path, out: Path, **options: Any) -> Exported:
             )
             if stage is form:
                 draft.rename(out)  # fails if someone has filled `out` meanwhile
-    return Exported(saved.step, any(out.glob("*.py")), stages, tokenizer)
+    return Exported(saved.step, any(out.glob("*.py")), stages, tokenizer, saved.steps)
 
 
 @contextmanager

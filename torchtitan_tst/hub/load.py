@@ -11,7 +11,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PretrainedConfig
 from transformers.utils import logging
 
-from torchtitan_tst.data.downloads import download
+from torchtitan_tst.data.downloads import download, missing_everywhere, refuse_missing_folder
 from torchtitan_tst.data.text.tokenizer_folder import TOKENIZER_FILES
 from torchtitan_tst.errors import UsageError, refuse_newer_format
 from torchtitan_tst.hub.convert import MARKERS_VERSION, write_model
@@ -40,6 +40,8 @@ def load(model: str | Path, how: Loading | None = None) -> Loaded:
     if not is_run(path):
         if how.step is not None:
             raise UsageError(f"--step chooses a checkpoint of a run folder, which {name} is not.")
+        if not path.exists():
+            refuse_missing_folder(name, f"The model {name!r}")
         return _open(str(path) if path.exists() else name, name, how)
 
     saved = SavedModel.open(path, how.step)
@@ -77,8 +79,9 @@ def _open(source: str, name: str, how: Loading) -> Loaded:
         if how.bos and tokenizer.bos_token is None:
             raise UsageError("--bos True needs a tokenizer with a BOS, and it has none.")
     except (OSError, ValueError, SafetensorError) as error:
-        kind = "" if Path(source).is_dir() else ", which is not a folder, from the hub"
-        raise UsageError(f"Cannot load {name}{kind}: {error}") from error
+        if not Path(source).exists() and isinstance(error, OSError):
+            raise missing_everywhere(name, f"The model {name!r}", error) from error
+        raise UsageError(f"Cannot load {name}: {error}") from error
     model.to(device).eval()
     loaded = Loaded(model, tokenizer, name, Path(source) if Path(source).is_dir() else None)
     if served:

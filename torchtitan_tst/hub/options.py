@@ -57,6 +57,9 @@ class Exporting:
     step: int | None = None
     """The checkpoint to export, even one from before the switch. Unset: the latest."""
 
+    average: int = 1
+    """Export the mean of this many checkpoints: that one and those before it."""
+
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     """The type of the saved weights."""
 
@@ -88,8 +91,8 @@ class Exporting:
     """Text or shards that say which tokens are rare. Unset: data.train."""
 
     def __post_init__(self) -> None:
-        if min(self.shard_bytes, self.held_out_tokens) < 1:
-            raise UsageError("--shard-bytes and --held-out-tokens must be at least 1.")
+        if min(self.average, self.shard_bytes, self.held_out_tokens) < 1:
+            raise UsageError("--average, --shard-bytes and --held-out-tokens must be at least 1.")
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Read a run's model out of its dump folder under Hugging Face's names, one tensor at a time."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,7 @@ class SavedModel:
     step: int
     saved: SavedState
     other_tokenizer: Path | None = None  # stands in for a train spec's own
+    earlier: tuple["SavedModel", ...] = ()  # checkpoints whose weights are averaged with this one's
 
     @classmethod
     def open(cls, run_dir: Path, step: int | None = None) -> "SavedModel":
@@ -54,6 +55,28 @@ class SavedModel:
                 f"after step {switch_step}. Train on, or ask for it with --step {chosen}."
             )
         return model
+
+    def averaged(self, count: int) -> "SavedModel":
+        """The mean of this checkpoint and those before it, `count` in all. None may be from superposition."""
+        if count == 1:
+            return self
+        saved = RunFolder.open(self.folder).saved_steps()
+        steps = [step for step in saved if self.description.switch_step < step <= self.step]
+        if len(steps) < count:
+            raise UsageError(
+                f"--average {count} needs that many checkpoints after the switch, up to step {self.step}, and "
+                f"{self.folder} has {steps or 'none'}. Lower --average. To keep more, raise checkpoint.keep_latest_k."
+            )
+        if not self.keys:
+            raise UsageError(
+                f"--average cannot read step {self.step}, which is in Hugging Face's format. Give --step."
+            )
+        return replace(self, earlier=tuple(SavedModel.open(self.folder, step) for step in steps[-count:-1]))
+
+    @property
+    def steps(self) -> list[int]:
+        """Those of the checkpoints that its weights are the mean of."""
+        return [*(model.step for model in self.earlier), self.step]
 
     @cached_property
     def keys(self) -> list[str]:
@@ -125,15 +148,31 @@ class SavedModel:
         for key in sorted(self.keys):
             is_tied_head = key == "output.weight" and args["enable_weight_tying"]
             if key.startswith(BACKBONE) and not is_tied_head and not _is_expert_bias(key):
-                yield from as_hugging_face(key, self.saved.tensor(key), family, args)
+                yield from as_hugging_face(key, self._weight(key), family, args)
 
     def expert_biases(self) -> dict[int, Tensor]:
         """Each MoE layer's balancing bias, or none if they would not change the routing."""
-        biases = {int(key.split(".")[1]): self.saved.tensor(key) for key in self.keys if _is_expert_bias(key)}
+        biases = {int(key.split(".")[1]): self._weight(key) for key in self.keys if _is_expert_bias(key)}
         return biases if any(bias.any() for bias in biases.values()) else {}
 
     def table(self, layer: int) -> Tensor:
-        """A layer's table, with every row caught up. The moments are read one rank's columns at a time."""
+        """A layer's table, with every row caught up."""
+        return self._mean(lambda model: model._own_table(layer))
+
+    def _weight(self, key: str) -> Tensor:
+        return self._mean(lambda model: model.saved.tensor(key))
+
+    def _mean(self, read: Callable[["SavedModel"], Tensor]) -> Tensor:
+        """Holds the sum and one checkpoint's tensor at a time."""
+        if not self.earlier:
+            return read(self)
+        total = read(self).float()
+        for model in self.earlier:
+            total += read(model)
+        return total.div_(len(self.steps))
+
+    def _own_table(self, layer: int) -> Tensor:
+        """The moments are read one rank's columns at a time."""
         key = f"stem_tables.{layer}"
         table = self.saved.tensor(key)
         entry: Any = self.saved.entries[key]

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 from torchtitan_tst.errors import UsageError, refuse_newer_format
 from torchtitan_tst.files import write_whole
 from torchtitan_tst.runs.families import FAMILIES, Family
+from torchtitan_tst.runs.learning_rate import step_before_decay
+from torchtitan_tst.timeline import Timeline
 
 VERSION = 1
 # What a description holds besides the config's sections.
@@ -16,10 +19,14 @@ DERIVED = (
     *("version", "model_args", "schedule", "tables", "sizes", "ranks", "rows_per_step", "lr_phases"),
     *("fingerprints", "train_tokens", "device", "branched_from", "working_folder", "earlier_settings"),
     *("initial_weights", "family", "document_markers", "tokenizer_probe", "pretrained", "bigram_markers"),
+    *("batch_sizes", "versions"),
 )
 # What a run had of the settings that its description is too old to list, where another value gives another result.
 UNLISTED = {
     "optimizer.no_weight_decay": [],
+    "optimizer.lr_scale_from": [],
+    "training.global_batch_size_from": [],
+    "data.weights_from": [],
     "loss.z_loss": 0.0,
     "stem.bigram_rows": 0,
     "stem.optimizer": "adamw",
@@ -145,6 +152,29 @@ class Description:
         return self.values["schedule"]["switch_step"]
 
     @property
+    def steps(self) -> int:
+        """The run's last step."""
+        return self.values["training"]["steps"]
+
+    @property
+    def step_before_decay(self) -> int | None:
+        """The step whose checkpoint is kept so that the run can be extended, if its schedule has one."""
+        return step_before_decay(self.values["lr_phases"])
+
+    @property
+    def batch_sizes(self) -> Timeline[int]:
+        """The global batch size of each step, past ones included. An older description knows only its launch's."""
+        return Timeline.of(self.values["rows_per_step"], self.values.get("batch_sizes", ()))
+
+    def changed(self, settings: Mapping[str, Any]) -> "Description":
+        """A copy with other values for some keys, such as `optimizer.lr` or `schedule.switch_step`."""
+        values = deepcopy(self.values)
+        for key, value in settings.items():
+            section, name = key.split(".")
+            values[section][name] = value
+        return Description(values)
+
+    @property
     def checkpoint_folder(self) -> str:
         """Relative to the dump folder, unless it is absolute."""
         return self.values["checkpoint"]["folder"]
@@ -191,6 +221,12 @@ class Launch:
     changes: dict[str, list[Any]] = field(default_factory=dict)
     rolled_back: bool = False
     not_loaded: list[str] = field(default_factory=list)
+    extended: bool = False
+    """It rolled back to before the decay, because the run had been made longer."""
+    scheduled: dict[str, list[str]] = field(default_factory=dict)
+    """The settings that change the run's course at later steps."""
+    live: bool = False
+    """No launch began here: the running one made these changes, on request."""
     version: int = VERSION
 
     def to_line(self) -> bytes:

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import time
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass
 from itertools import count
 from pathlib import Path
@@ -14,7 +15,7 @@ from torchtitan_tst.errors import UsageError, refuse_newer_format
 from torchtitan_tst.files import write_json, write_whole
 from torchtitan_tst.runs.description import Description, Launch
 
-DESCRIPTION, TOKENIZER, METRICS = "config.json", "tokenizer", "metrics.jsonl"
+DESCRIPTION, TOKENIZER, METRICS, LAUNCHES = "config.json", "tokenizer", "metrics.jsonl", "launches.jsonl"
 # In a checkpoint. Torch writes the metadata last. We write the mark first, and remove it once the metadata is there.
 METADATA, HF_INDEX = ".metadata", "model.safetensors.index.json"
 OWN_DESCRIPTION, UNFINISHED = "description.json", ".unfinished"
@@ -31,6 +32,17 @@ def is_run(path: Path) -> bool:
     return (
         (path / DESCRIPTION).is_file() and not any(path.glob("*.safetensors")) and (path / TOKENIZER).is_dir()
     )
+
+
+def find_runs(paths: Sequence[Path]) -> list[Path]:
+    """Each path is a dump folder, or a folder of them such as a sweep's."""
+    folders: list[Path] = []
+    for path in paths:
+        inside = [file.parent for file in sorted(path.glob(f"*/{METRICS}"))]
+        if not inside and not (path / DESCRIPTION).is_file():
+            raise UsageError(f"{path} is neither a run's dump folder nor a folder of runs that have started.")
+        folders += [path] if (path / DESCRIPTION).is_file() else inside
+    return folders
 
 
 def refuse_url(setting: str, value: str | None) -> None:
@@ -92,6 +104,21 @@ class RunFolder:
         return self.path / "STOP"
 
     @property
+    def switch_file(self) -> Path:
+        """`tst switch` makes it to end superposition."""
+        return self.path / "SWITCH"
+
+    @property
+    def state_file(self) -> Path:
+        """Says how the latest launch ended."""
+        return self.path / "state.json"
+
+    @property
+    def steering_file(self) -> Path:
+        """Holds the settings that commands have changed for this run."""
+        return self.path / "steering.json"
+
+    @property
     def checkpoints(self) -> Path:
         """Holds a folder for each saved step."""
         return self.path / self.checkpoint_folder
@@ -123,16 +150,43 @@ class RunFolder:
 
     def roll_back(self, step: int) -> list[Path]:
         """Move later checkpoints aside, and mark the rollback as done. Returns where they now are."""
-        later = [path for number, path in self.step_folders().items() if number > step]
-        moved = set_aside(later, self.checkpoints / "rolled-back", f"to-{step}")
+        moved = self._set_checkpoints_aside(step)
         write_whole(
             self.checkpoints / f"rolled-back-to-{step}", b"Remove this file to roll back there again.\n"
         )
         return moved
 
+    def extend_from(self, step: int) -> tuple[list[Path], Path | None]:
+        """Move later checkpoints aside. Returns where they now are, and the dump folder that a finished run gets."""
+        last, checkpoint = list(self.saved_steps().items())[-1]
+        own = checkpoint / OWN_DESCRIPTION
+        description = Description.read(own) if own.exists() else self.description()
+        if description is None or last < description.steps:
+            return self._set_checkpoints_aside(step), None
+        names = (self.checkpoints / (f"finished-at-{last}" + (f"-{n}" if n > 1 else "")) for n in count(1))
+        finished = next(folder for folder in map(RunFolder, names) if not folder.saved_steps())
+        finished.checkpoints.mkdir(parents=True, exist_ok=True)
+        description.changed({"checkpoint.folder": finished.checkpoint_folder}).write(
+            finished.path / DESCRIPTION
+        )
+        for name in (TOKENIZER, "eval", METRICS, LAUNCHES):
+            if (self.path / name).is_dir():
+                shutil.copytree(self.path / name, finished.path / name, dirs_exist_ok=True)
+            elif (self.path / name).exists():
+                shutil.copy(self.path / name, finished.path)
+        moved = self._set_checkpoints_aside(step, but=last)
+        checkpoint.rename(
+            finished.checkpoint(last)
+        )  # last, so that a launch after a kill does all this again
+        return moved, finished.path
+
+    def _set_checkpoints_aside(self, after_step: int, but: int | None = None) -> list[Path]:
+        later = [path for step, path in self.step_folders().items() if after_step < step != but]
+        return set_aside(later, self.checkpoints / "rolled-back", f"to-{after_step}")
+
     def launches(self) -> list[Launch]:
         """Oldest first. Launches of the first release left none."""
-        path = self.path / "launches.jsonl"
+        path = self.path / LAUNCHES
         return (
             [Launch(**json.loads(line)) for line in path.read_bytes().splitlines()] if path.exists() else []
         )
@@ -140,7 +194,7 @@ class RunFolder:
     def record_launch(self, launch: Launch, description: Description) -> None:
         """Add to the history, and make `description` the folder's."""
         description.write(self.path / DESCRIPTION)
-        path = self.path / "launches.jsonl"
+        path = self.path / LAUNCHES
         write_whole(path, (path.read_bytes() if path.exists() else b"") + launch.to_line())
 
     def write_launch_config(self, toml: str) -> bool:
@@ -227,15 +281,26 @@ class RunFolder:
             shutil.rmtree(path)
         return ours
 
-    def retire_old_checkpoints(self, keep: int, switch_step: int) -> list[Path]:
-        """Make all but the latest `keep`, and the switch's, incomplete. The caller deletes what is returned."""
+    def retire_old_checkpoints(self, keep: int, spared: Collection[int | None]) -> list[Path]:
+        """Make all but the latest `keep` incomplete. The caller deletes what is returned.
+
+        The steps in `spared` stay, and so does a checkpoint at which the run once finished.
+        """
         self.end_saves()
-        old = [path for step, path in list(self.saved_steps().items())[:-keep] if step != switch_step]
+        old = [path for step, path in list(self.saved_steps().items())[:-keep] if step not in spared]
+        old = [path for path in old if not _ended_a_run(path)]
         for path in old:
             (path / UNFINISHED).touch()
             for name in (METADATA, HF_INDEX):
                 (path / name).unlink(missing_ok=True)
         return old
+
+
+def _ended_a_run(checkpoint: Path) -> bool:
+    try:
+        return checkpoint.name == f"step-{Description.read(checkpoint / OWN_DESCRIPTION).steps}"
+    except UsageError:  # one of the first release has no description
+        return False
 
 
 def set_aside(paths: list[Path], parent: Path, why: str) -> list[Path]:

@@ -3,7 +3,7 @@
 Resuming and sweeps both go by this one list. A key of a user's own config module counts as applied.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from enum import Enum
 from typing import Any
 
@@ -30,13 +30,13 @@ _KEYS = {
         "job": "custom_config_module",
         "experimental": "custom_import custom_args_module",
         "model": "converters context_length attn_type load_balance_coeff",
-        "optimizer": "name lr beta1 beta2 eps weight_decay no_weight_decay implementation",
+        "optimizer": "name lr beta1 beta2 eps weight_decay no_weight_decay lr_scale_from implementation",
         "loss": "z_loss",
         "lr_scheduler": "warmup_steps total_steps decay_ratio decay_type min_lr_factor",
-        "training": """local_batch_size global_batch_size max_norm steps enable_cpu_offload dtype
-            mixed_precision_param mixed_precision_reduce""",
+        "training": """local_batch_size global_batch_size global_batch_size_from max_norm steps tokens
+            enable_cpu_offload dtype mixed_precision_param mixed_precision_reduce""",
         "stem": "placement optimizer lr_scale weight_decay",
-        "data": "skip_steps",
+        "data": "skip_steps weights_from",
         "debug": "deterministic deterministic_warn_only moe_force_load_balance",
         # These change only speed and rounding, but that is what a sweep over them is for.
         "parallelism": """data_parallel_replicate_degree data_parallel_shard_degree fsdp_reshard_after_forward
@@ -112,6 +112,13 @@ OPTIMIZER_KEYS = (
     "stem.weight_decay",
     "training.max_norm",
 )
+# Settings that change a run's course at a step that they name.
+SCHEDULING_KEYS = (
+    "data.weights_from",
+    "data.skip_steps",
+    "training.global_batch_size_from",
+    "optimizer.lr_scale_from",
+)
 # Refused keys that are compared as they stand. The others go by what they resolve to: the model's arguments, the
 # schedule, or the content of the data.
 _AS_THEY_STAND = ("model.name", "stem.init_scale", "debug.seed")
@@ -126,6 +133,12 @@ _NOT_THE_MODEL = (
 def decides_result(key: str) -> bool:
     """Whether two runs that differ in this config key are different runs."""
     return EFFECTS.get(key, Effect.APPLIED) is not Effect.NONE
+
+
+def replaced_by(keys: Collection[str]) -> set[str]:
+    """The keys to drop from a config that gets these. A length may be given in either of two ways, but not in both."""
+    pairs = ({"superposition.ratio", "superposition.steps"}, {"training.steps", "training.tokens"})
+    return {key for pair in pairs if pair.intersection(keys) for key in pair}
 
 
 def model_definition(model_args: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,15 +7,13 @@ makes the same calls.
 import errno
 import logging
 import os
+import shlex
 import shutil
-import time
+import sys
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from pathlib import Path
-from typing import TextIO
-from uuid import uuid4
+from typing import Any, TextIO
 
 import torch
 import torch.distributed as dist
@@ -24,15 +22,15 @@ from torch import Tensor
 from torchtitan_tst.collectives import KEEP_ALIVE_SECONDS, on_first_rank
 from torchtitan_tst.data.text.tokenizer_folder import copy_tokenizer
 from torchtitan_tst.errors import UsageError
-from torchtitan_tst.runs import lock, stop
+from torchtitan_tst.runs import lock, state, stop
 from torchtitan_tst.runs.description import Description, Launch, changes_between
 from torchtitan_tst.runs.ending import Ending
 from torchtitan_tst.runs.folder import TOKENIZER, RunFolder, is_complete
+from torchtitan_tst.runs.identity import SCHEDULING_KEYS
 from torchtitan_tst.runs.origin import Origin
+from torchtitan_tst.runs.sharing import check_sharing
+from torchtitan_tst.runs.steering import Action, Steering
 
-SHARING_SECONDS = 3  # for another machine to see a new file
-NFS_SHARING_SECONDS = 90  # NFS remembers for up to a minute that a name was not there
-NO_RANK = -1
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 logger = logging.getLogger(__name__)
@@ -69,6 +67,8 @@ class Lifecycle:
             read_only,
         )
         self.at_switch: list[Callable[[], None]] = []
+        # Has the host put the switch after another step. It returns the config keys that this changes.
+        self.move_switch: Callable[[int], dict[str, Any]] | None = None
         self.stopping = False
         self._stopped_by_user = False
         self._writes_folder = dist.get_rank() == 0 and not read_only
@@ -76,17 +76,33 @@ class Lifecycle:
         self._own_error: UsageError | None = None  # from `fail_after_saving` on this rank
         self._agreed_error: UsageError | None = None  # the one that all ranks raise in `close`
         self._lock: TextIO | None = None
+        self._step_before_decay: int | None = None
+        self.has_claimed = False
 
     def claim(self, make_record: Callable[[], LaunchRecord]) -> None:
         """Lock the dump folder, and record this launch. It is the first thing that writes there."""
         if self.read_only:
             return
         on_first_rank(self._take_folder)
+        if on_first_rank(lambda: self.start_step) != self.start_step:
+            raise UsageError(f"The ranks do not yet see the same files in {self.folder.path}. Launch again.")
         if self.saves and dist.get_world_size() > int(
             os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size())
         ):
-            self._check_sharing()
-        on_first_rank(lambda: self._record(make_record()))
+            check_sharing(self.folder.checkpoints, self.device)
+        self._step_before_decay = on_first_rank(lambda: self._record(make_record()))
+        self.has_claimed, show_traceback = True, sys.excepthook
+
+        def note_and_show(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+            self.note_failure(error)
+            show_traceback(kind, error, traceback)
+
+        sys.excepthook = note_and_show
+
+    def note_failure(self, error: BaseException) -> None:
+        """Leave the cause for `tst status`. Any rank may call it, and an uncaught exception does so by itself."""
+        if self.has_claimed:
+            state.note_failure(self.folder, error)
 
     def before_step(self, step: int) -> None:
         """The step before is over, and saved. If it was the last in superposition, this is the switch."""
@@ -117,12 +133,14 @@ class Lifecycle:
             failing = (
                 dist.get_rank() + 1 if self._own_error else 0
             )  # so that each flag is 0 while all is well
+            switching = self._writes_folder and self.folder.switch_file.exists()
             requests = [
-                torch.full_like(health, value, dtype=torch.int32) for value in (waiting, asked, failing)
+                torch.full_like(health, value, dtype=torch.int32)
+                for value in (waiting, asked, failing, switching)
             ]
             flags = torch.stack([(~health.isfinite()).int(), *requests])
             dist.all_reduce(flags, dist.ReduceOp.MAX)
-            broken, waiting, asked, failing = flags.tolist()
+            broken, waiting, asked, failing, switching = flags.tolist()
             self.stopping = bool(asked or failing)
         if failing:
             messages = [str(self._own_error)]
@@ -131,13 +149,15 @@ class Lifecycle:
         if broken:
             raise UsageError(
                 f"The loss or a gradient is not finite at step {step}, so the run stopped without saving it. "
-                f"{self._latest()} Resume with a lower optimizer.lr, or roll back with checkpoint.load_step and "
-                "data.skip_steps."
+                f"{self._latest()} To go on past it, run `tst rollback {shlex.quote(str(self.folder.path))} --skip "
+                f"{step}`, perhaps with --lr-scale 0.5, and launch again."
             )
+        if switching and not self.stopping:
+            self._end_superposition(step + 1)  # a host may have read the next step's bags already
 
     def must_save(self, step: int) -> bool:
         """Whether to save this step, whatever the interval says."""
-        return self.stopping or step == self.switch_step
+        return self.stopping or step in (self.switch_step, self._step_before_decay)
 
     def begin_save(self, checkpoint: Path) -> None:
         """Call it before anything is written into `checkpoint`."""
@@ -157,7 +177,11 @@ class Lifecycle:
         if not self._writes_folder:
             return []
         self.folder.end_saves()
-        return self.folder.retire_old_checkpoints(keep, self.switch_step) if keep else []
+        if not keep:
+            return []
+        rollback = Steering.read(self.folder).pending_rollback
+        spared = self.switch_step, self._step_before_decay, rollback.roll_back_to if rollback else None
+        return self.folder.retire_old_checkpoints(keep, spared)
 
     def could_not_write(self, cause: BaseException) -> UsageError:
         """The error for a save or a log line that failed."""
@@ -177,8 +201,6 @@ class Lifecycle:
             if first_on_host() and not self._agreed_error:
                 then = "The same command goes on from there." if self.saves else "Nothing was saved."
                 logger.info(f"Stopped on request after step {step}. {then}")
-        if self._lock:
-            self._lock.close()
         if self._agreed_error:
             outcome = f"The run stopped after step {step}, and saved nothing."
             if self.saves and step > self.start_step:
@@ -187,6 +209,9 @@ class Lifecycle:
                 outcome = f"The run in {self.folder.path} stopped before step {step + 1}."
             then = " The same command goes on from there." if self.saves else ""
             raise UsageError(f"{self._agreed_error} {outcome}{then}")
+        if self._lock:
+            state.note_end(self.folder, step)
+            lock.release(self._lock)
 
     def ending(self, step: int, last_step: int) -> Ending:
         """How this launch ended, once `close` has returned."""
@@ -196,6 +221,29 @@ class Lifecycle:
             interrupted=self.stopping and not (finished or self._stopped_by_user),
             advanced=self.saves and step > self.start_step,
         )
+
+    def _end_superposition(self, step: int) -> None:
+        """Do as the switch file asks. Later launches get the new switch from the folder's steering."""
+        is_sooner = self.move_switch is not None and step < self.switch_step
+        if self.move_switch and is_sooner:
+            self.switch_step, changes = step, self.move_switch(step)
+            logger.info(f"On request, superposition will end with step {step}.")
+            if self._writes_folder:
+                self._record_switch(changes)
+        if self._writes_folder:
+            self.folder.switch_file.unlink(missing_ok=True)
+
+    def _record_switch(self, changes: dict[str, Any]) -> None:
+        assert self._description is not None
+        was, sections = self._description.settings, dict.fromkeys(key.partition(".")[0] for key in changes)
+        groups = [{key: changes[key] for key in changes if key.startswith(section)} for section in sections]
+        Steering.read(self.folder).add(*(Action({key: was[key] for key in group}, group) for group in groups))
+        self._description = described = self._description.changed(
+            {**changes, "schedule.switch_step": self.switch_step}
+        )
+        ranks, device = described.values["ranks"], described.values["device"]
+        line = Launch(state.now(), self.switch_step, ranks, device, changes_between(was, changes), live=True)
+        self.folder.record_launch(line, described)
 
     def _take_stop_file(self) -> bool:
         """Remove the user's stop file. Returns whether any machine saw one, even one made during the save."""
@@ -226,50 +274,34 @@ class Lifecycle:
                 f"Another job saved in {self.folder.path} while this one was starting. Launch again."
             )
 
-    def _check_sharing(self) -> None:
-        """Each machine would save only its own part of a checkpoint, and none could be loaded."""
-        where = self.folder.checkpoints
-
-        def leave_a_file() -> str:
-            where.mkdir(parents=True, exist_ok=True)
-            (where / (name := f".shared-{uuid4().hex}")).touch()
-            return name
-
-        name, on_nfs = on_first_rank(leave_a_file), lock.mount_of(where.resolve())[0].startswith("nfs")
-        deadline = time.monotonic() + (NFS_SHARING_SECONDS if on_nfs else SHARING_SECONDS)
-        while not (seen := _is_there(where.absolute() / name)) and time.monotonic() < deadline:
-            time.sleep(0.5)
-        blind = torch.tensor(NO_RANK if seen else dist.get_rank(), device=self.device)
-        dist.all_reduce(blind, dist.ReduceOp.MAX)
-        rank = int(blind)
-        on_first_rank((where / name).unlink)
-        if rank != NO_RANK:
-            raise UsageError(
-                f"{where} is not shared: rank {rank} does not see what rank 0 writes there, so no checkpoint could be "
-                "loaded. Put job.dump_folder on a file system that all machines mount."
-            )
-
-    def _record(self, record: LaunchRecord) -> None:
+    def _record(self, record: LaunchRecord) -> int | None:
+        """Returns the step before the decay, which all ranks must know to save."""
         folder, origin, description = self.folder, self.origin, record.description
+        if Steering.read(folder).changes_to(description.settings):
+            raise UsageError(
+                f"`tst rollback` was given for {folder.path} while this job was starting. Launch again."
+            )
         try:
             for path in folder.remove_unfinished_saves():
                 logger.info(f"Removed {path}, which an interrupted save had left.")
             for path in folder.step_folders().values():
                 if not is_complete(path) and any(path.glob("*")):
                     logger.warning(f"{path} is not a complete checkpoint. It is left alone, and not used.")
+            state.note_start(folder)
             if origin and origin.rolls_back:
-                for path in folder.roll_back(origin.step):
-                    logger.info(f"Rolling back to step {origin.step}. A later checkpoint is now {path}.")
+                self._roll_back(origin)
             folder.set_scores_aside(self.start_step)
             earlier = folder.description()
             launch = Launch(
-                time=datetime.now(UTC).isoformat(timespec="seconds"),
+                time=state.now(),
                 first_step=self.start_step + 1,
                 ranks=description.values["ranks"],
                 device=description.values["device"],
                 changes=changes_between(earlier.settings, description.settings) if earlier else {},
                 rolled_back=bool(origin and origin.rolls_back),
                 not_loaded=list(origin.not_loaded) if origin else [],
+                extended=bool(origin and origin.extends),
+                scheduled={key: value for key in SCHEDULING_KEYS if (value := description.settings[key])},
             )
             folder.record_launch(launch, description)
             copy_tokenizer(record.tokenizer, folder.tokenizer)
@@ -280,13 +312,21 @@ class Lifecycle:
         self._description = description
         for key, (old, new) in launch.changes.items():
             logger.info(f"From step {launch.first_step} on, {key} is {new!r}. It was {old!r}.")
+        return description.step_before_decay
 
-
-def _is_there(path: Path) -> bool:
-    for folder in reversed(path.parents):  # opening a folder makes NFS check what it remembers of it
-        with suppress(OSError), os.scandir(folder):
-            pass
-    return path.exists()
+    def _roll_back(self, origin: Origin) -> None:
+        step = origin.step
+        moved, finished = (
+            self.folder.extend_from(step) if origin.extends else (self.folder.roll_back(step), None)
+        )
+        if origin.extends:
+            logger.info(
+                f"The run has been made longer, so it goes on from step {step}, before its decay began."
+            )
+        if finished:
+            logger.info(f"The finished model is now in {finished}, which you can score and export.")
+        for path in moved:
+            logger.info(f"Rolling back to step {step}. A later checkpoint is now {path}.")
 
 
 def first_on_host() -> bool:

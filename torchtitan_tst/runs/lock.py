@@ -10,7 +10,9 @@ import logging
 import os
 import re
 import socket
+import struct
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
@@ -18,6 +20,8 @@ from torchtitan_tst.errors import UsageError
 
 SECONDS_HERE = 3  # for a job on this machine to finish exiting
 SECONDS_ELSEWHERE = 120  # an NFS server takes 90 to notice that a machine has died
+SILENT_SECONDS = 1800  # after which a job whose lock cannot be seen is taken for dead
+FLOCK = "hhqqi4x"  # Linux's struct flock: type, whence, start, length and process
 LOCAL_ONLY = re.compile(r"\b(localflock|nolock|local_lock=(?:all|posix))\b")
 
 logger = logging.getLogger(__name__)
@@ -46,6 +50,31 @@ def hold(path: Path) -> TextIO:
     if option := local_only_option(path.resolve()):
         _warn(path.parent, f"it is mounted with {option}, so a job on another machine would not see the lock")
     return file
+
+
+def is_held(path: Path, sign_of_life: Path) -> bool:
+    """Whether another process holds the lock. Asking does not take it, and needs no right to write.
+
+    Where the file system cannot say, a job that has not noted its release counts as alive while it keeps writing to
+    `sign_of_life`.
+    """
+    if not path.exists():
+        return False
+    with path.open() as file:
+        holder = file.read().strip()
+        is_here = holder.endswith(f" on {socket.gethostname()}")
+        with suppress(OSError):
+            if is_here or not local_only_option(path.resolve()):
+                question = struct.pack(FLOCK, fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+                return struct.unpack(FLOCK, fcntl.fcntl(file, fcntl.F_GETLK, question))[0] != fcntl.F_UNLCK
+    changed = max(each.stat().st_mtime for each in (path, sign_of_life) if each.exists())
+    return bool(holder) and time.time() - changed < SILENT_SECONDS
+
+
+def release(file: TextIO) -> None:
+    """Let go of what `hold` returned."""
+    with file:
+        file.truncate(0)
 
 
 def local_only_option(path: Path, mounts: str | None = None) -> str | None:

@@ -31,9 +31,9 @@ def probe_digest(encoder: Encoder) -> str:
 def data_markers(
     sources: Sequence[Source], weights: Sequence[float], encoder: Encoder, bos: int | None, eos: int | None
 ) -> Markers:
-    """Those of the largest share of a mix. `weights` is empty if there is one source."""
+    """Those of the largest share of a mix. Sources past the end of `weights` have no share."""
     shares: Counter[Markers] = Counter()
-    for source, weight in zip(sources, weights or [1], strict=True):
+    for source, weight in zip(sources, weights, strict=False):
         content = source.content
         markers = _of_shards(content, bos, eos) if isinstance(content, ShardSet) else encoder_markers(encoder)
         shares[markers] += weight  # type: ignore[assignment]

@@ -21,9 +21,14 @@ def read_metrics(folder: Path) -> Iterator[dict[str, Any]]:
             yield from (json.loads(line) for line in file if _is_whole(line))
 
 
+def latest_metrics(folder: Path) -> Iterator[dict[str, Any]]:
+    """The whole lines so far, from the last to the first."""
+    return (line for _, line in _backwards(RunFolder(folder).metrics))
+
+
 def last_metrics(folder: Path) -> dict[str, Any]:
     """The last whole line, or an empty one."""
-    return next((line for _, line in _backwards(RunFolder(folder).metrics)), {})
+    return next(latest_metrics(folder), {})
 
 
 def _is_whole(line: bytes) -> bool:

@@ -4,6 +4,7 @@ TorchTitan restores a checkpoint last, once everything is built. Deciding first 
 refuse a resume that would go wrong, before any weights are allocated. Nothing here writes.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -14,6 +15,8 @@ from torchtitan_tst.runs.checkpoint import SavedState
 from torchtitan_tst.runs.description import Description
 from torchtitan_tst.runs.folder import METADATA, OWN_DESCRIPTION, UNFINISHED, RunFolder, is_complete
 from torchtitan_tst.runs.hf_weights import weight_files
+from torchtitan_tst.runs.learning_rate import last_flat_step
+from torchtitan_tst.timeline import Timeline
 
 LATEST = -1  # the default of `checkpoint.load_step`
 
@@ -42,6 +45,7 @@ class Origin:
     step: int = -1  # in this run's own folder
     rolls_back: bool = False
     not_loaded: tuple[str, ...] = ()  # parts of its state, such as "dataloader"
+    extends: bool = False  # it rolls back to before the decay, because the run has been made longer
 
 
 def check_folder(folder: RunFolder, settings: CheckpointSettings, tokenizer: Path) -> None:
@@ -103,13 +107,26 @@ def finished_step(folder: RunFolder, settings: CheckpointSettings, steps: int) -
     return latest if latest >= steps > 0 else None
 
 
-def find_origin(folder: RunFolder, settings: CheckpointSettings) -> Origin | None:
-    """None for random weights, and for Hugging Face's."""
+def find_origin(
+    folder: RunFolder,
+    settings: CheckpointSettings,
+    phases: Mapping[str, int] | None,
+    batch_sizes: Timeline[int],
+) -> Origin | None:
+    """None for random weights, and for Hugging Face's.
+
+    `phases` are those of this launch's LR schedule, if known, and `batch_sizes` are as its config has them.
+    """
     if not settings.enable:
         return None
     wanted = _step_to_load(folder, settings)
     if own := folder.saved_steps():
-        step = max(own) if wanted == LATEST else wanted
+        before_decay = (
+            _extended_from(folder, phases, batch_sizes)
+            if wanted == LATEST and not settings.load_only
+            else None
+        )
+        step = before_decay or (max(own) if wanted == LATEST else wanted)
         if step not in own:
             raise UsageError(
                 f"checkpoint.load_step = {step}, but {folder.checkpoints} has steps {sorted(own)}."
@@ -118,10 +135,9 @@ def find_origin(folder: RunFolder, settings: CheckpointSettings) -> Origin | Non
             raise UsageError(f"{own[step]} is the export of a finished run. Use a new job.dump_folder.")
         saved = SavedState(own[step])
         description = saved.description(folder.path)
-        rolls_back = wanted != LATEST and not settings.load_only
-        return Origin(
-            saved, step == 0, False, description, step, rolls_back, _not_loaded(saved, settings, folder)
-        )
+        extends, not_loaded = before_decay is not None, _not_loaded(saved, settings, folder)
+        rolls_back = extends or (wanted != LATEST and not settings.load_only)
+        return Origin(saved, step == 0, False, description, step, rolls_back, not_loaded, extends)
     if wanted != LATEST:
         raise UsageError(f"checkpoint.load_step = {wanted}, but {folder.checkpoints} has no checkpoint.")
     if not settings.initial_load_path:
@@ -137,6 +153,34 @@ def find_origin(folder: RunFolder, settings: CheckpointSettings) -> Origin | Non
         return None
     saved, not_loaded = SavedState(path), tuple(settings.exclude_from_loading)
     return Origin(saved, settings.initial_load_model_only, True, saved.description(), not_loaded=not_loaded)
+
+
+def last_trained(folder: RunFolder, settings: CheckpointSettings) -> tuple[Description | None, int]:
+    """The description and step of the latest checkpoint whose steps this launch counts as its own."""
+    own, wanted = folder.saved_steps(), _step_to_load(folder, settings)
+    if step := wanted if wanted in own else max(own, default=0):
+        return SavedState(own[step]).description(folder.path), step
+    branch = Path(settings.initial_load_path or "")
+    if settings.initial_load_path and not settings.initial_load_model_only and (branch / METADATA).is_file():
+        saved = SavedState(branch)
+        if "train_state.step" in saved:
+            return saved.description(), saved["train_state.step"]
+    return None, 0
+
+
+def _extended_from(
+    folder: RunFolder, phases: Mapping[str, int] | None, batch_sizes: Timeline[int]
+) -> int | None:
+    """The checkpoint from before the decay, if the run has begun that decay and has now been made longer."""
+    own = folder.saved_steps()
+    earlier = SavedState(own[max(own)]).description(folder.path)
+    if not (phases and earlier and (step := earlier.step_before_decay)):
+        return None
+    is_longer = phases["total"] > earlier.values["lr_phases"]["total"] and last_flat_step(phases) >= step
+    # With other batches, the steps since then would not read the tokens that a length in tokens has counted for them.
+    taken = earlier.batch_sizes
+    same_batches = taken.followed_by(batch_sizes, step) == taken.followed_by(batch_sizes, max(own))
+    return step if is_longer and same_batches and step in own and step < max(own) else None
 
 
 def _step_to_load(folder: RunFolder, settings: CheckpointSettings) -> int:

@@ -2,6 +2,12 @@
 
 from dataclasses import dataclass
 
+from torchtitan_tst.readable import show_count
+
+# Nobody has reported a held-out gain from superposition in a shorter run, and our own appear at 3,000 to 6,000.
+FEWEST_TST_STEPS = 3000
+B200_GIB = 178  # the memory that a plan assumes a GPU to have, unless it is told otherwise
+
 
 @dataclass(frozen=True)
 class Sizes:
@@ -24,5 +30,6 @@ class Sizes:
         return self.backbone - self.unused_experts
 
     def __str__(self) -> str:
-        tables = f", {self.tables:,} in tables" if self.tables else ""
-        return f"{self.total:,} parameters ({self.total / 1e9:.2f}B), {self.active / 1e9:.2f}B active{tables}"
+        tables = f", {show_count(self.tables)} in tables" if self.tables else ""
+        active = f", {show_count(self.active)} active" if self.active != self.total else ""
+        return f"{show_count(self.total)} parameters{active}{tables}"

@@ -10,6 +10,7 @@ from torchtitan_tst.errors import UsageError, refuse_newer_format
 from torchtitan_tst.runs.checkpoint import SavedState
 from torchtitan_tst.runs.description import changes_between
 from torchtitan_tst.runs.identity import refuse_changes
+from torchtitan_tst.runs.learning_rate import SecondWarmup, last_flat_step
 from torchtitan_tst.runs.origin import Origin
 from torchtitan_tst.superposition.schedule import Schedule
 
@@ -30,6 +31,7 @@ class Record:
     tokens: int = 0
     positions: int = 0
     seconds: float = 0.0
+    second_warmup: SecondWarmup | None = None
 
     def to_json(self) -> str:
         """As a checkpoint stores it."""
@@ -44,6 +46,8 @@ class Record:
             return cls(step=saved["train_state.step"], tokens=seen, positions=seen)
         values = json.loads(saved[f"dataloader.{KEY}"])
         refuse_newer_format(saved.path, values.pop("version"), VERSION)
+        if warmup := values.get("second_warmup"):
+            values["second_warmup"] = SecondWarmup(**warmup)
         return cls(**{**values, "schedule": Schedule(**values["schedule"])})
 
 
@@ -57,10 +61,12 @@ def unseen_settings(args: Any) -> dict[str, Any]:
     }
 
 
-def continued(origin: Origin, fresh: Record, settings: Mapping[str, Any]) -> Record:
+def continued(
+    origin: Origin, fresh: Record, settings: Mapping[str, Any], phases: Mapping[str, int] | None
+) -> Record:
     """The record to go on from, given the one that the flat config `settings` would start with.
 
-    A branch is a new run that starts from another's checkpoint.
+    `phases` are those of its LR schedule, if known. A branch is a new run that starts from another's checkpoint.
     """
     saved, branch = origin.saved, origin.foreign
     if "train_state.step" not in saved:
@@ -79,7 +85,22 @@ def continued(origin: Origin, fresh: Record, settings: Mapping[str, Any]) -> Rec
             f"training.steps = {settings['training.steps']} ends before this run's switch, which is stored as step "
             f"{schedule.switch_step}. Raise it."
         )
-    return replace(record, schedule=schedule, model=fresh.model)
+    warmup = _second_warmup(origin, record.step, phases) or record.second_warmup
+    return replace(record, schedule=schedule, model=fresh.model, second_warmup=warmup)
+
+
+def _second_warmup(origin: Origin, step: int, phases: Mapping[str, int] | None) -> SecondWarmup | None:
+    """For a run that is made longer after its decay has begun, and does not go back to before it."""
+    was, saved = origin.description and origin.description.values["lr_phases"], origin.saved
+    if not (phases and was and phases["warmup"]) or "lr_scheduler" in origin.not_loaded:
+        return None
+    if phases["total"] <= was["total"] or step <= last_flat_step(was):
+        return None
+    rate, peak = max(saved["lr_scheduler._last_lr"]), max(saved["lr_scheduler.base_lrs"])
+    logger.info(
+        f"The run's decay had begun, so its learning rate climbs back over {phases['warmup']:,} steps."
+    )
+    return SecondWarmup(step, rate / (peak or 1), phases["warmup"])
 
 
 def _continued_schedule(

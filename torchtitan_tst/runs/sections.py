@@ -1,10 +1,10 @@
 """The sections and keys that the plugin adds to TorchTitan's config."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
 
 from torchtitan_tst.data.config import Data
-from torchtitan_tst.stem.config import Stem
+from torchtitan_tst.stem.config import Stem, one_word
 from torchtitan_tst.superposition.config import Superposition
 
 
@@ -77,6 +77,20 @@ class OptimizerKeys:
     no_weight_decay: list[str] = field(default_factory=list)
     """Parameters or modules without weight decay, by name, such as tok_embeddings. * stands for any text."""
 
+    lr_scale_from: list[str] = field(default_factory=list)
+    """Factors on the scheduled learning rate, each with its first step, as in ["1001: 0.5"]."""
+
+
+@dataclass
+class TrainingKeys:
+    """Keys added to `[training]`."""
+
+    tokens: Annotated[int | float | str | None, one_word("COUNT")] = None
+    """The run's length in tokens read, such as "100B", in place of training.steps."""
+
+    global_batch_size_from: list[str] = field(default_factory=list)
+    """Later global batch sizes, each with its first step, as in ["1001: 256", "3001: 512"]."""
+
 
 @dataclass
 class Loss:
@@ -114,10 +128,17 @@ class Speed:
     """Settings that change how fast a run goes, and not what it computes. `tst tune` chooses them."""
 
     head_chunk: int | None = None
-    """Positions whose logits the fused head holds at once. Unset: chosen from the model's width."""
+    """
+    Positions whose logits the fused head holds at once. Unset: 1,024 on a CPU, and on a GPU from 4,096 for a wide
+    model to 16,384 for a narrow one.
+    """
 
     reduce_once: bool = False
-    """Under FSDP, reduce gradients once a step and not once a microbatch. It costs 4 bytes a parameter."""
+    """
+    Under FSDP, reduce gradients once a step and not once a microbatch. Each rank then holds a whole fp32 gradient.
+    If parallelism.fsdp_reshard_after_forward is "never", weights are gathered once a step too. It is refused with
+    DDP or a pipeline.
+    """
 
 
 @dataclass
@@ -126,6 +147,7 @@ class JobConfig:
 
     model: Shape = field(default_factory=Shape)
     optimizer: OptimizerKeys = field(default_factory=OptimizerKeys)
+    training: TrainingKeys = field(default_factory=TrainingKeys)
     loss: Loss = field(default_factory=Loss)
     superposition: Superposition = field(default_factory=Superposition)
     stem: Stem = field(default_factory=Stem)

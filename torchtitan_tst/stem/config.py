@@ -11,27 +11,33 @@ from torchtitan_tst.errors import UsageError
 
 MAX_BIGRAM_ROWS = 2**24  # planning a step takes time for each row
 
-_ONE_WORD = tyro.constructors.PrimitiveConstructorSpec(
-    nargs=1,
-    metavar="{1/3,1/2,all,N,N,...}",
-    instance_from_str=lambda words: words[0],
-    is_instance=lambda value: True,
-    str_from_instance=lambda value: [str(value)],
-)
+
+def one_word(metavar: str) -> Any:
+    """Has a setting's flag take one word as text, whatever types the setting may have in a file."""
+    return tyro.constructors.PrimitiveConstructorSpec(
+        nargs=1,
+        metavar=metavar,
+        instance_from_str=lambda words: words[0],
+        is_instance=lambda value: True,
+        str_from_instance=lambda value: [str(value)],
+    )
 
 
 @dataclass
 class Stem:
     """STEM: give chosen feed-forward layers a table with a row for each token id, and set how the tables train."""
 
-    layers: Annotated[str | list[int], _ONE_WORD] = ""
-    """Layers with a table: "1/3" (1, 4, 7, ...), "1/2", "all" (but 0), or a list. Empty: a dense model."""
+    layers: Annotated[str | list[int], one_word("{1/3,1/2,all,N,N,...}")] = ""
+    """Layers with a table: "1/3" (1, 4, 7, ...), "1/2" (1, 3, 5, ...), "all" (but 0) or a list. Empty: none."""
 
     mode: Literal["up", "gate", "add"] = "up"
     """What the table replaces. add keeps both projections, and is the way to upgrade a trained model."""
 
     bigram_rows: int = 0
-    """Rows added to each table for pairs of tokens. A token also reads the row of a hash of it and the one before."""
+    """
+    Rows added to each table for pairs of tokens, up to 16,777,216. A token also reads the row of a hash of it and
+    the one before.
+    """
 
     optimizer: Literal["adamw", "rowwise"] = "adamw"
     """The tables' optimizer. rowwise keeps one number a row, so tables take a third of the memory."""

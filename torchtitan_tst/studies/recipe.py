@@ -1,7 +1,8 @@
 """What decides a run's result, taken from its config.json, as one flat dict that compares with others."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from hashlib import sha256
 from typing import Any
 
@@ -17,7 +18,13 @@ METHODS = ("superposition.", "stem.", "data.superposition_weights")
 LENGTH = (STEPS, "lr_scheduler.total_steps")
 
 # Settings that `recipe_of` replaces with what they resolve to.
-_RESOLVED = ("model.hf_assets_path", "model.tokenizer_path", "superposition.ratio", "checkpoint.")
+_RESOLVED = (
+    "model.hf_assets_path",
+    "model.tokenizer_path",
+    "superposition.ratio",
+    "training.tokens",
+    "checkpoint.",
+)
 # A digest of the model's arguments, which tells an edited flavor from the original.
 DEFINITION = "model.definition"
 
@@ -89,6 +96,37 @@ def differences(one: Recipe, other: Recipe, apart_from: tuple[str, ...] = ()) ->
     return [
         key for key, value in one.items() if other.get(key, value) != value and not key.startswith(apart_from)
     ]
+
+
+def as_key(recipe: Recipe) -> frozenset[Any]:
+    """Equal for equal recipes, and hashable."""
+    return frozenset((key, _hashable(value)) for key, value in recipe.items())
+
+
+def _hashable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return as_key(value)
+    return tuple(map(_hashable, value)) if isinstance(value, list) else value
+
+
+class RecipeIndex:
+    """Finds among named recipes one without `differences`, in a time that does not grow with their number."""
+
+    def __init__(self, named: Mapping[str, Recipe], wanted: Sequence[Recipe]) -> None:
+        """`wanted` are all that will be looked up."""
+        recipes = [*named.values(), *wanted]
+        self._common = set(recipes[0]).intersection(*recipes[1:])
+        self._similar = defaultdict(list)
+        for name, recipe in named.items():
+            self._similar[self._key(recipe)].append((name, recipe))
+
+    def find(self, recipe: Recipe) -> str | None:
+        """The name of the first that matches."""
+        similar = self._similar.get(self._key(recipe), ())
+        return next((name for name, other in similar if not differences(recipe, other)), None)
+
+    def _key(self, recipe: Recipe) -> frozenset[Any]:
+        return as_key({key: recipe[key] for key in self._common})
 
 
 def ratio(recipe: Recipe) -> float:

@@ -15,7 +15,7 @@ class Superposition:
     """Token superposition: train on bags of tokens first, then recover with ordinary next-token training."""
 
     bag_size: int | None = None
-    """Tokens in a bag. The paper advises 4 to 8. Unset or 1: ordinary training."""
+    """Tokens in a bag, up to 1,024. The paper advises 4 to 8. Unset or 1: ordinary training."""
 
     ratio: float | None = None
     """Share of training.steps spent in superposition. 0.3 if neither this nor steps is set."""
@@ -34,21 +34,26 @@ class Superposition:
 
     def schedule(self, total_steps: int) -> Schedule:
         """The schedule of a fresh run of this many steps."""
-        self._check()
-        if self.bag_size in (None, 1):
-            return Schedule()
-        assert self.bag_size is not None
-        ratio = DEFAULT_RATIO if self.ratio is None else self.ratio
-        switch_step = round(ratio * total_steps) if self.steps is None else self.steps
-        setting = (
-            f"superposition.ratio = {ratio}" if self.steps is None else f"superposition.steps = {self.steps}"
-        )
-        if switch_step >= total_steps:
+        schedule = self.unchecked_schedule(total_steps)
+        if schedule.switch_step >= total_steps > 0:
+            key, value = ("ratio", self._ratio) if self.steps is None else ("steps", self.steps)
             raise UsageError(
-                f"{setting} leaves none of training.steps = {total_steps} for recovery, so the model would "
-                "never learn to predict one token. Lower it; the paper advises a ratio of 0.2 to 0.4."
+                f"superposition.{key} = {value} leaves none of training.steps = {total_steps} for recovery, so the "
+                "model would never learn to predict one token. Lower it; the paper advises a ratio of 0.2 to 0.4."
             )
-        return Schedule(switch_step, self.bag_size, self.sides, self.weighting) if switch_step else Schedule()
+        return schedule
+
+    def unchecked_schedule(self, total_steps: int) -> Schedule:
+        """`schedule`, even if it leaves no step for recovery."""
+        self._check()
+        switch_step = round(self._ratio * total_steps) if self.steps is None else self.steps
+        if self.bag_size is None or self.bag_size == 1 or not switch_step:
+            return Schedule()
+        return Schedule(switch_step, self.bag_size, self.sides, self.weighting)
+
+    @property
+    def _ratio(self) -> float:
+        return DEFAULT_RATIO if self.ratio is None else self.ratio
 
     def _check(self) -> None:
         if self.bag_size is None:

@@ -54,9 +54,3 @@ class Schedule:
     def target_bag(self) -> int:
         """Tokens that a position predicts before the switch."""
         return 1 if self.sides == "input" else self.bag_size
-
-    def tokens_per_position(self, first_step: int, last_step: int) -> int:
-        """The sum, over these steps, of the tokens that one position reads."""
-        steps = last_step - first_step + 1
-        in_bags = min(max(self.switch_step - first_step + 1, 0), steps)
-        return steps + in_bags * (self.input_bag - 1)

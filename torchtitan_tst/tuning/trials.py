@@ -116,8 +116,9 @@ class Trials:
     def _speed(self, settings: Settings, measured: trial.Measurement) -> Speed:
         run = self.plan(settings)
         steps, with_bags = run.config.training.steps, run.schedule.switch_step
-        seconds = (steps - with_bags) * measured.seconds["next_token"]
-        seconds += with_bags * measured.seconds.get("superposition", 0)
+        sequences, timed_batch = run.batch_sizes.total, run.batch_sizes.at(steps)
+        seconds = sequences(with_bags, steps) / timed_batch * measured.seconds["next_token"]
+        seconds += sequences(0, with_bags) / timed_batch * measured.seconds.get("superposition", 0)
         end, device_seconds = run.after(steps), seconds * self.machine.ranks
         counts = sizes.count(build_model(run), run.model_args, run.config.training.seq_len)
         mfu = counts.flops_per_position * end.positions / device_seconds / measured.peak_flops

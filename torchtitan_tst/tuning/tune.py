@@ -1,6 +1,7 @@
 """Time the config as it is, search for faster settings, write the best, and say what was gained."""
 
 import json
+import math
 import tempfile
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from torchtitan_tst.hosts.titan_toml import low_precision, registry
 from torchtitan_tst.hosts.titan_toml.config import flag_settings, load_config, setting
 from torchtitan_tst.hosts.titan_toml.run import Run
 from torchtitan_tst.hosts.titan_toml.trial import OUT_OF_MEMORY
+from torchtitan_tst.runs.identity import replaced_by
 from torchtitan_tst.superposition.loss import default_chunk
 from torchtitan_tst.tuning.config_file import check_destination, write_tuned
 from torchtitan_tst.tuning.search import KEYS, MICROBATCH, Search, Settings, Space
@@ -31,9 +33,7 @@ def tune(
         Console(markup=False, highlight=False, soft_wrap=True),
     )
     given, from_flags = load_config(args), flag_settings(config, flags)
-    lengths = {"superposition.ratio", "superposition.steps"}
-    if lengths & from_flags.keys():  # a flag for one of these replaces the file's value for the other
-        from_flags = dict.fromkeys(lengths) | from_flags
+    from_flags = dict.fromkeys(replaced_by(from_flags)) | from_flags
     source, start = config.read_text("utf-8-sig"), {key: setting(given, key) for key in KEYS}
     check_destination(config, out)
 
@@ -78,7 +78,7 @@ def _time_untuned(trials: Trials, start: Settings) -> Outcome:
 
 def _what_follows_the_microbatch(run: Run) -> Settings:
     """Settings that default to the microbatch or a multiple of it, and must not change with it."""
-    fixed: Settings = {"training.global_batch_size": run.sequences_per_step}
+    fixed: Settings = {"training.global_batch_size": run.configured_batch_size}
     validation = run.config.validation
     if validation.enable and validation.steps != -1:
         keys = ("enable", "freq", "local_batch_size", "seq_len")
@@ -89,7 +89,7 @@ def _what_follows_the_microbatch(run: Run) -> Settings:
 def _space(run: Run, start: Settings, device: str, precision: str | None) -> Space:
     return Space(
         start=start,
-        sequences=run.microbatches * run.config.training.local_batch_size,
+        sequences=math.gcd(*run.batch_sizes.values) // (run.dims.dp_replicate * run.dims.dp_shard),
         seq_len=run.config.training.seq_len,
         default_chunk=default_chunk(run.model_args.dim, on_gpu=device != "CPU"),
         has_fsdp=run.dims.fsdp_enabled,

@@ -1,6 +1,9 @@
 """What a run asks of its loader."""
 
 from dataclasses import dataclass
+from functools import cached_property
+
+from torchtitan_tst.timeline import Timeline
 
 
 @dataclass(frozen=True)
@@ -9,7 +12,7 @@ class ReadPlan:
 
     seq_len: int
     sequences_per_step: int
-    """The global batch size."""
+    """The global batch size, until `batch_changes` says otherwise."""
     steps: int
     """The run's length. It is only reported: the order never depends on it."""
     switch_step: int = 0
@@ -18,10 +21,15 @@ class ReadPlan:
     """Before the switch a sequence consumes `span * (seq_len + 1)` tokens."""
     lookahead: int = 0
     """Before the switch a sequence also carries this many following tokens, without consuming them."""
+    batch_changes: tuple[tuple[int, int], ...] = ()
+    """Pairs of a step and the global batch size from that step on."""
+    decay_step: int = 1
+    """The first step of the learning rate's decay, at which the mix may change."""
 
-    def microbatches(self, batch_size: int, ranks: int) -> int:
-        """In a step, on each of so many data-parallel ranks."""
-        return self.sequences_per_step // (batch_size * ranks)
+    @cached_property
+    def batch_sizes(self) -> Timeline[int]:
+        """The global batch size of each step."""
+        return Timeline.of(self.sequences_per_step, self.batch_changes)
 
     def in_superposition(self, step: int) -> bool:
         """Whether the step with this number, counted from 1, comes before the switch."""

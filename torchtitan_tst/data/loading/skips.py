@@ -10,7 +10,7 @@ class Skips:
     """Each range removes batches from the sequence that the ranges listed before it left."""
 
     def __init__(self, entries: Sequence[str]) -> None:
-        self.ranges = [_parse(entry) for entry in entries]
+        self.ranges = [_parse(entry, "data.skip_steps") for entry in entries]
 
     def between(self, done: int, step: int) -> int:
         """How many batches are dropped on the way from the end of step `done` to the end of `step`."""
@@ -36,11 +36,20 @@ class Skips:
         return step
 
 
-def _parse(entry: str) -> tuple[int, int]:
+def from_one_log(entries: Sequence[str]) -> list[tuple[int, int]]:
+    """Ranges that all count steps as one log does, in the order in which `Skips` drops just those batches."""
+    merged: list[tuple[int, int]] = []
+    for first, last in sorted(_parse(entry, "--skip") for entry in entries):
+        if merged and first <= merged[-1][1] + 1:
+            merged[-1] = merged[-1][0], max(last, merged[-1][1])
+        else:
+            merged.append((first, last))
+    return merged[::-1]  # a range moves up only the batches after it
+
+
+def _parse(entry: str, setting: str) -> tuple[int, int]:
     if match := re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", entry):
         first, last = int(match[1]), int(match[2] or match[1])
         if 1 <= first <= last:
             return first, last
-    raise UsageError(
-        f'data.skip_steps has {entry!r}. Give a step or a rising range from 1: "1200" or "1200-1250".'
-    )
+    raise UsageError(f'{setting} has {entry!r}. Give a step or a rising range from 1: "1200" or "1200-1250".')

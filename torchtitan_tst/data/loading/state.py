@@ -3,14 +3,15 @@
 import json
 import pickle
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NamedTuple
 
 from torchtitan_tst import pickles
+from torchtitan_tst.data.loading.mix import Mix
 from torchtitan_tst.data.pins import Pins
 from torchtitan_tst.errors import UsageError, refuse_newer_format
 
-VERSION = 2
+VERSION = 3
 KEY = "order"
 SETTINGS = {
     "kind": "Where the data comes from",
@@ -19,8 +20,6 @@ SETTINGS = {
     "samples": "The content of data.train",
     "special_tokens": "data.parse_special_tokens",
     "dataset": "training.dataset",
-    "weights": "data.weights",
-    "superposition_weights": "data.superposition_weights (or data.weights before the switch)",
     "seed": "data.seed",
     "seq_len": "training.seq_len",
     "ranks": "The number of data-parallel ranks, which only token shards let change,",
@@ -30,10 +29,23 @@ NEW_STAGE = (
     "Restore it, or to start on new data from this checkpoint, run with "
     "--checkpoint.exclude_from_loading dataloader."
 )
+JOINING = (
+    "To add a source as the others go on, list it last in data.train, with a weight in data.weights_from. Entries that "
+    "had no weights were one source, and must then be named by one folder or glob."
+)
 
 
 class OtherContent(UsageError):
     """The files of `data.train` hold something else than the checkpoint was reading."""
+
+
+class Stretch(NamedTuple):
+    """Neighbouring steps of one phase and one mix, with how many sequences have been dealt out in them."""
+
+    first_step: int
+    superposition: bool
+    weights: tuple[int, ...]
+    sequences: int = 0
 
 
 @dataclass(frozen=True)
@@ -51,6 +63,26 @@ class LoaderState:
     streams: Any = None
     """This rank's place in its text, in built-in types. Shards need none."""
     pins: Pins = field(default_factory=Pins)
+    stretches: tuple[Stretch, ...] = ()
+    """All that has been read, in order. In each stretch, a source goes on from where the earlier ones left it."""
+
+    def counting(self, sequences: int) -> "LoaderState":
+        """The state once so many more sequences have been read in the last stretch."""
+        *earlier, last = self.stretches
+        return replace(
+            self,
+            superposition_rows=self.superposition_rows + (sequences if last.superposition else 0),
+            next_token_rows=self.next_token_rows + (0 if last.superposition else sequences),
+            stretches=(*earlier, last._replace(sequences=last.sequences + sequences)),
+        )
+
+    def taken(self, source: int, *, superposition: bool) -> int:
+        """How many sequences of one phase have come from the source with this number."""
+        return sum(
+            Mix(stretch.weights).count(source, stretch.sequences)
+            for stretch in self.stretches
+            if stretch.superposition == superposition and source < len(stretch.weights)
+        )
 
     def flatten(self, rank: int) -> dict[str, str | bytes]:
         """The state as checkpoint entries: JSON that all ranks share, and this rank's place in its text, if any."""
@@ -67,13 +99,19 @@ class LoaderState:
         shared = json.loads(lookup(KEY))
         refuse_newer_format("The checkpoint's loader state", version := shared.pop("version"), VERSION)
         shared["pins"] = Pins(version_1=True) if version == 1 else Pins(**shared["pins"])
+        shared["stretches"] = tuple(
+            Stretch(step, superposition, tuple(weights), sequences)
+            for step, superposition, weights, sequences in shared.get("stretches", ())
+        )
         streams = lookup(f"streams_{rank}")
         return cls(**shared, streams=None if streams is None else pickles.loads(streams))
 
     def check(self, settings: dict[str, Any]) -> None:
-        """Refuse, by name, a setting that differs from the saved one."""
+        """Refuse, by name, a setting that differs from the saved one. Sources may be added after the last."""
         for name, saved in self.settings.items():
-            if (now := settings.get(name, saved)) != saved:
-                raise (OtherContent if name in ("files", "samples") else UsageError)(
+            now, is_content = settings.get(name, saved), name in ("files", "samples")
+            if (now[: len(saved)] if is_content else now) != saved:
+                raise (OtherContent if is_content else UsageError)(
                     f"{SETTINGS[name]} has changed since the checkpoint: {saved} then, {now} now. {NEW_STAGE}"
+                    + (f" {JOINING}" if is_content else "")
                 )

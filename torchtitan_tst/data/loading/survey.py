@@ -1,10 +1,9 @@
 """Find and check a run's data once. One rank does it and tells the others, which then open only what they read."""
 
-import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
@@ -12,6 +11,7 @@ from pathlib import Path
 from torchtitan_tst.data.config import Data
 from torchtitan_tst.data.loading.overlap import Contents, overlap_warnings
 from torchtitan_tst.data.loading.stream import CHUNK
+from torchtitan_tst.data.loading.weights import check_weights
 from torchtitan_tst.data.pins import Pins
 from torchtitan_tst.data.shards.checks import check_shards
 from torchtitan_tst.data.shards.formats import Shard
@@ -56,30 +56,36 @@ class Survey:
     pins: Pins
     parses_special_tokens: bool
     warnings: list[str]
+    validation_entries: list[Found] = field(default_factory=list)
+    """Each entry of `data.validation` by itself, if there are several."""
 
 
 def survey_data(
     data: Data, encoder: Encoder, vocab_size: int, *, begun: Pins | None = None, validates: bool = True
 ) -> Survey:
     """Raises `UsageError` for data that cannot be read as named. `begun` has the pins of a run that is resuming."""
-    _check_weights(data)
+    check_weights(data)
     surveyor = _Surveyor(data, encoder, vocab_size, begun)
     groups = [[entry] for entry in data.train] if data.weights else [data.train] if data.train else []
     trained, held_out = Contents(), Contents()
-    train = [surveyor.find("data.train", entries, trained) for entries in groups]
+    train = [surveyor.find("data.train", group, trained) for group in groups]
     refuse_repeats(trained.paths, "data.train")
     surveyor.warnings += split_warnings(data.train)
-    validation = None
+    validation, entries = None, []
     if validates and data.validation:
         validation = surveyor.find("data.validation", data.validation, held_out)
         surveyor.warnings += overlap_warnings(trained, held_out)
+        if len(data.validation) > 1:
+            again = _Surveyor(data, encoder, vocab_size, surveyor.pins)  # whose warnings would be repeats
+            entries = [again.find("data.validation", [entry], Contents()) for entry in data.validation]
     pins = surveyor.pins
     if pins.version_1 and not data.parse_special_tokens and any(source.files for source in train):
         surveyor.warnings.append(
             "This run began by reading special tokens in its text as those tokens, and keeps to that. Set "
             "data.parse_special_tokens = true to say so."
         )
-    return Survey(train, validation, pins, data.parse_special_tokens or pins.version_1, surveyor.warnings)
+    parses_special_tokens = data.parse_special_tokens or pins.version_1
+    return Survey(train, validation, pins, parses_special_tokens, surveyor.warnings, entries)
 
 
 def find_held_out(setting: str, entries: Sequence[str], data: Data, encoder: Encoder) -> Found:
@@ -130,19 +136,20 @@ class _Surveyor:
 
     def _estimate_tokens(self, name: str, files: Sequence[TextFile]) -> int:
         """Scales the tokens of the first documents by the bytes on disk. It also meets a wrong field early."""
-        field, done = self.data.text_field, dict.fromkeys(files, 0)
+        text_field, done = self.data.text_field, dict.fromkeys(files, 0)
 
         def documents() -> Iterator[str]:
             for file in files:
                 progress = partial(done.__setitem__, file)
                 yield from filter(
-                    None, read_documents(file, field, progress, skip_broken=self.data.skip_broken_records)
+                    None,
+                    read_documents(file, text_field, progress, skip_broken=self.data.skip_broken_records),
                 )
                 done[file] = file.size
 
         sample = next(batched(documents(), len, 2 * CHUNK), None)
         if sample is None:
-            raise UsageError(f"data.train: {name} holds no text in the field {field!r}.")
+            raise UsageError(f"data.train: {name} holds no text in the field {text_field!r}.")
         tokens = sum(map(len, self.encoder.encode(sample)))
         return round(tokens * sum(file.size for file in files) / max(1, sum(done.values())))
 
@@ -155,17 +162,3 @@ def _real_paths(items: Iterable[Path | TokenFolder]) -> Iterator[str]:
             yield from (f"{folder}/{name}" for name in item.shards)
         else:
             yield os.path.realpath(item)
-
-
-def _check_weights(data: Data) -> None:
-    if data.superposition_weights and not data.weights:
-        raise UsageError("data.superposition_weights needs data.weights too, for the steps after the switch.")
-    for setting, weights in ("weights", data.weights), ("superposition_weights", data.superposition_weights):
-        if weights and len(weights) != len(data.train):
-            raise UsageError(
-                f"data.{setting} has {len(weights)} values and data.train {len(data.train)}. Give one each."
-            )
-        if weights and not (any(weights) and all(0 <= weight < math.inf for weight in weights)):
-            raise UsageError(
-                f"data.{setting} is {weights}. Use numbers of 0 or more, and at least one above 0."
-            )

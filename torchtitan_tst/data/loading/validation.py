@@ -1,9 +1,11 @@
 """A fixed set of held-out sequences, the same on any number of ranks."""
 
+import glob
+import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -22,6 +24,10 @@ from torchtitan_tst.errors import UsageError
 
 MISSING = -100
 MAX_TEXT_TOKENS = 2**28
+
+
+class TooFewTokens(UsageError):
+    """The held-out data does not fill one sequence."""
 
 
 class ValidationSequences:
@@ -58,7 +64,7 @@ class ValidationSequences:
         self._shards = ShardSet(shards, vocab_size, open_files=1)
         available = self._shards.tokens // self._width
         if not available:
-            raise UsageError(
+            raise TooFewTokens(
                 f"The validation data has {self._shards.tokens:,} tokens, and one sequence needs {self._width:,}. "
                 "Hold out more, or lower validation.seq_len."
             )
@@ -76,6 +82,12 @@ class ValidationSequences:
             for first, sequence in zip(self._starts[start : start + self._batch_size], batch, strict=False):
                 self._shards.read(first, sequence)
             yield torch.from_numpy(batch)
+
+    def text_bytes(self, decode: Callable[[list[int]], str]) -> int:
+        """The size in UTF-8 of the text that this rank's targets spell."""
+        targets = (sequence[1:].tolist() for batch in self for sequence in batch if sequence[0] != MISSING)
+        # A character that a sequence's edge cuts in two is left out.
+        return sum(len(decode(ids).strip("\ufffd").encode()) for ids in targets)
 
     def keep_locally(self) -> None:
         """Copy this rank's share to a temporary file. A validation then cannot be held up by a file server."""
@@ -98,6 +110,20 @@ class ValidationSequences:
         folder = Path(tempfile.mkdtemp(prefix="tst-validation-"))
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         return folder / name
+
+
+def short_names(entries: Sequence[str]) -> list[str]:
+    """The end of each path that tells it from the others, so that moving the data leaves its metrics' names alone."""
+    paths = [Path(os.path.abspath(entry)).parts[1:] for entry in entries]
+
+    def name(parts: tuple[str, ...]) -> str:
+        for length in range(1, len(parts)):
+            end = parts[-length:]
+            if not glob.has_magic(end[0]) and sum(other[-length:] == end for other in paths) == 1:
+                return "/".join(end)
+        return "/".join(parts)
+
+    return [name(parts) for parts in paths]
 
 
 def held_out_texts(files: Sequence[TextFile], data: Data) -> Iterator[str]:

@@ -42,6 +42,11 @@ class ShardSet:
             self._read_shard(number, start - self._starts[number], out[:count])
             start, out = (start + count) % self.tokens, out[count:]
 
+    def locate(self, start: int) -> tuple[Shard, int]:
+        """The shard that holds the token at this offset, and the token's place in it."""
+        number = bisect_right(self._starts, start) - 1
+        return self.shards[number], start - self._starts[number]
+
     def close(self) -> None:
         """Close the shard files that are open."""
         _close_all(self._descriptors)

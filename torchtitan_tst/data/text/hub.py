@@ -45,7 +45,7 @@ def hub_files(entry: str, pins: Pins) -> list[TextFile]:
         raise
     except Exception as error:  # The hub client's errors have no common base.
         raise UsageError(
-            f"{name!r} is not here, and the hub did not give that data set{at}: {cause_of(error)}."
+            f"There is no file or folder {name!r} here, and the hub did not give that data set{at}: {cause_of(error)}."
         ) from error
     if odd := [file.path for file in files if file.suffix not in SUFFIXES]:
         raise UsageError(f"{odd[0]} is not JSON Lines, Parquet, Arrow or plain text.")

@@ -11,7 +11,7 @@ def reduce_once(model: Any, run: Run) -> None:
 
     def before_forward(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
         if (microbatch := kwargs.get("microbatch")) is not None:
-            is_last = microbatch == run.microbatches - 1
+            is_last = microbatch == run.microbatches(run.step) - 1
             model.set_requires_gradient_sync(is_last)
             model.set_reshard_after_backward(is_last or not keeps_weights)
 

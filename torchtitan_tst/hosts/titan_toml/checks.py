@@ -16,6 +16,7 @@ from torchtitan_tst.hosts.titan_toml.model.architecture import as_dict, is_tied
 from torchtitan_tst.runs.families import family_of_args, family_of_model
 from torchtitan_tst.runs.folder import DESCRIPTION, RunFolder
 from torchtitan_tst.runs.hf_config import to_hf_config
+from torchtitan_tst.runs.learning_rate import lr_scales
 
 COUNTS = {
     "training": ["steps", "seq_len", "local_batch_size"],
@@ -52,18 +53,16 @@ def parallel_dims(config: Config, world_size: int) -> ParallelDims:
         ) from error
 
 
-def sequences_per_step(config: Config, dims: ParallelDims) -> int:
-    """The global batch size, in sequences. If the config leaves it unset, each rank takes one microbatch."""
-    training, ranks = config.training, dims.dp_replicate * dims.dp_shard
-    at_once = training.local_batch_size * ranks
-    if training.global_batch_size < 0:
-        return at_once
-    refuse(
-        training.global_batch_size % at_once or not training.global_batch_size,
-        f"training.global_batch_size = {training.global_batch_size} must be a multiple of {at_once}: "
-        f"training.local_batch_size = {training.local_batch_size} on {ranks} data-parallel rank(s).",
-    )
-    return training.global_batch_size
+def check_batch_sizes(config: Config, ranks: int, sizes: list[int]) -> None:
+    """Refuse a global batch size that so many data-parallel ranks cannot share in whole microbatches."""
+    training = config.training
+    for size in sizes:
+        setting = "global_batch_size =" if size == training.global_batch_size else "global_batch_size_from's"
+        refuse(
+            size % (at_once := training.local_batch_size * ranks) or not size,
+            f"training.{setting} {size} must be a multiple of {at_once}: "
+            f"training.local_batch_size = {training.local_batch_size} on {ranks} data-parallel rank(s).",
+        )
 
 
 def check_settings(config: Config) -> None:
@@ -99,6 +98,7 @@ def check_settings(config: Config) -> None:
         "lr_scheduler.total_steps must not be below training.steps: the learning rate would turn negative.",
     )
     refuse(not config.optimizer.lr >= 0, f"optimizer.lr = {config.optimizer.lr} must be 0 or more.")
+    lr_scales(config.optimizer.lr_scale_from)
     refuse(
         not 0 <= config.loss.z_loss < math.inf,
         f"loss.z_loss = {config.loss.z_loss} must be 0 or more. The usual value is 1e-4.",

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, is_dataclass
-from functools import reduce
+from functools import lru_cache, reduce
 from pathlib import Path
 from typing import Any, Literal, cast
 
@@ -19,9 +19,13 @@ from torchtitan.config import job_config as stock
 from torchtitan.tools.logging import logger
 
 from torchtitan_tst.errors import UsageError
+from torchtitan_tst.flags import boolean_flags, with_usual_booleans
 from torchtitan_tst.runs import sections
 from torchtitan_tst.runs.description import as_json_values, flatten
 from torchtitan_tst.runs.folder import RunFolder, refuse_url
+from torchtitan_tst.runs.length import steps_for_tokens
+from torchtitan_tst.runs.origin import last_trained
+from torchtitan_tst.runs.steering import Steering
 
 HERE = "{this folder}"  # in a config file, the folder that holds the file
 WRITERS = {"metrics.enable_tensorboard": False, "metrics.enable_wandb": False, "job.save_config_file": None}
@@ -32,6 +36,7 @@ SCALARS = {
     bool: "true or false",
     str: "text in quotes",
 }
+_type_hints = lru_cache(typing.get_type_hints)
 
 
 @dataclass
@@ -42,6 +47,11 @@ class Model(sections.Shape, stock.Model):
 @dataclass
 class Optimizer(sections.OptimizerKeys, stock.Optimizer):
     """TorchTitan's `[optimizer]`, with our keys. The name may also be Muon."""
+
+
+@dataclass
+class Training(sections.TrainingKeys, stock.Training):
+    """TorchTitan's `[training]`, with our keys."""
 
 
 @dataclass
@@ -61,6 +71,7 @@ class TrainerConfig(sections.JobConfig, stock.JobConfig):
 
     model: Model = field(default_factory=Model)
     optimizer: Optimizer = field(default_factory=Optimizer)
+    training: Training = field(default_factory=Training)
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
 
 
@@ -71,6 +82,19 @@ class OurManager(ConfigManager):
     """TorchTitan's parser, with clear errors for a file's mistakes."""
 
     config: Config
+
+    def parse_args(self, args: list[str]) -> Any:  # type: ignore[override]
+        """Without further flags, as in a sweep, tyro would take a hundred times as long and change nothing."""
+        values = self._maybe_load_toml(args)
+        config_cls = self._maybe_add_custom_config(args, values)
+        if len(args) > 1 or values is None:
+            return super().parse_args(with_usual_booleans(args, boolean_flags(config_cls)))
+        self.config = self._dict_to_dataclass(config_cls, values)
+        self.config.job.config_file = args[0].partition("=")[2]
+        self._validate_config()
+        return self.config
+
+    _merge_configs = staticmethod(lru_cache(ConfigManager._merge_configs))
 
     def _validate_config(self) -> None:
         resolve_implied(self.config, self.args)
@@ -105,14 +129,22 @@ def load_config(args: list[str], config_cls: type = TrainerConfig) -> Config:
 
 
 def resolve_implied(config: Config, args: list[str]) -> None:
-    """Fill in what depends on where the config's file is, and on what it and the flags `args` leave unsaid."""
+    """Fill in what depends on the config's place, on its dump folder, and on what it and the flags leave unsaid."""
     file = config.job.config_file
     for key in ("job.dump_folder", "model.hf_assets_path"):
         if file and isinstance(value := setting(config, key), str) and value.startswith(HERE):
             change_settings(config, {key: str(Path(file).parent) + value.removeprefix(HERE)})
-    training, validation = config.training, config.validation
+    flags = {arg.partition("=")[0].replace("_", "-") for arg in args}
+    _check_our_sections(config)
+    _let_a_flag_replace_the_length(config)
+    _choose_steps_or_tokens(config, flags)
+    folder, training, validation = run_folder(config), config.training, config.validation
+    if (steering := Steering.read(folder)).actions:
+        change_settings(config, steering.changes_to(flat_settings(config)))
+    if training.tokens is not None:
+        earlier, done = last_trained(folder, config.checkpoint)
+        training.steps = steps_for_tokens(flat_settings(config), config.superposition, earlier, done)
     if config.data.validation and not validation.enable:
-        flags = {arg.partition("=")[0].replace("_", "-") for arg in args}
         off_in_file = (
             file and "enable" in read_toml(file).get("validation", {}) and "--data.validation" not in flags
         )
@@ -128,6 +160,19 @@ def resolve_implied(config: Config, args: list[str]) -> None:
                 change_settings(config, {key: off})
 
 
+def _choose_steps_or_tokens(config: Config, flags: set[str]) -> None:
+    """A flag for one replaces the file's value for the other."""
+    if config.training.tokens is None:
+        return
+    in_file = read_toml(config.job.config_file).get("training", {}) if config.job.config_file else {}
+    given = [key for key in ("steps", "tokens") if f"--training.{key}" in flags]
+    given = given or [key for key in ("steps", "tokens") if key in in_file]
+    if len(given) > 1:
+        raise UsageError("training.steps and training.tokens are both set. Keep one of them.")
+    if given == ["steps"]:
+        config.training.tokens = None
+
+
 def run_folder(config: Config) -> RunFolder:
     """The run's dump folder. Refuses a URL."""
     for key in ("job.dump_folder", "checkpoint.folder", "checkpoint.initial_load_path"):
@@ -137,7 +182,18 @@ def run_folder(config: Config) -> RunFolder:
 
 def flat_settings(config: Config) -> dict[str, Any]:
     """By keys such as `optimizer.lr`, with values that compare with a stored description's."""
-    return flatten(as_json_values(config.to_dict()))
+    return flatten(as_json_values(as_tables(config)))
+
+
+def as_tables(config: Config) -> dict[str, Any]:
+    """Each section's values. Our keys are there even if a config module has replaced one of our sections."""
+    tables = config.to_dict()
+    for name, ours in vars(sections.JobConfig()).items():
+        section = getattr(config, name)
+        tables[name] |= {
+            key: getattr(section, key, value) for key, value in vars(ours).items() if key not in tables[name]
+        }
+    return tables
 
 
 def setting(config: Config, key: str) -> Any:
@@ -177,15 +233,8 @@ def read_toml(path: str) -> dict[str, Any]:
 
 
 def settle(config: Config) -> None:
-    """Check the plugin's sections, whichever entry point read them, and resolve what depends on others."""
-    for section in fields(sections.JobConfig):
-        assert isinstance(section.type, type)
-        values = getattr(config, section.name)
-        # A config module's own [optimizer] or [loss] takes the place of ours, whose keys then keep their defaults.
-        known = {key: vars(values).setdefault(key, default) for key, default in vars(section.type()).items()}
-        _check_values(section.type, known, f"{section.name}.")
-    _let_a_flag_replace_the_length(config)
-
+    """Check the plugin's sections, which a user's script may have changed, and resolve what depends on others."""
+    _check_our_sections(config)
     training, validation, checkpoint = config.training, config.validation, config.checkpoint
     validation.seq_len = min(validation.seq_len, training.seq_len)  # RoPE is built no longer than that
     if checkpoint.create_seed_checkpoint or checkpoint.last_save_in_hf:
@@ -194,6 +243,15 @@ def settle(config: Config) -> None:
     for converter in (config.quantize.linear.float8, config.quantize.linear.mx):
         if "output" not in converter.filter_fqns:
             converter.filter_fqns = [*converter.filter_fqns, "output"]
+
+
+def _check_our_sections(config: Config) -> None:
+    for section in fields(sections.JobConfig):
+        assert isinstance(section.type, type)
+        values = getattr(config, section.name)
+        # A config module's own section by one of our names takes the place of ours, whose keys keep their defaults.
+        known = {key: vars(values).setdefault(key, default) for key, default in vars(section.type()).items()}
+        _check_values(section.type, known, f"{section.name}.")
 
 
 def _let_a_flag_replace_the_length(config: Config) -> None:
@@ -207,7 +265,7 @@ def _let_a_flag_replace_the_length(config: Config) -> None:
 
 
 def _check_values(cls: Any, values: dict[str, Any], prefix: str = "") -> None:
-    known = typing.get_type_hints(cls)
+    known = _type_hints(cls)
     for name, value in values.items():
         if name not in known:
             close = difflib.get_close_matches(name, known, n=1)
@@ -225,7 +283,7 @@ def _check_values(cls: Any, values: dict[str, Any], prefix: str = "") -> None:
 
 def _is_ours(prefix: str, name: str) -> bool:
     """In TorchTitan's own settings only misplaced text is refused, as working configs bend the other types."""
-    section = typing.get_type_hints(sections.JobConfig).get(prefix.removesuffix("."))
+    section = _type_hints(sections.JobConfig).get(prefix.removesuffix("."))
     return section is not None and name in section.__dataclass_fields__
 
 

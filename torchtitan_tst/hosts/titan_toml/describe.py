@@ -3,18 +3,19 @@
 import os
 from dataclasses import asdict
 from hashlib import sha256
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
-from torchtitan.components.lr_scheduler import build_lr_schedulers
-from torchtitan.config.job_config import LRScheduler
 from torchtitan.hf_datasets.text_datasets import build_text_dataloader
 from torchtitan.tools.logging import logger
 
+from torchtitan_tst import __version__
 from torchtitan_tst.data.loading.sources import Source, open_sources
+from torchtitan_tst.data.loading.weights import weights_by_step
 from torchtitan_tst.data.text.encoder import Encoder
-from torchtitan_tst.hosts.titan_toml.config import flat_settings
+from torchtitan_tst.hosts.titan_toml.config import as_tables, flat_settings
 from torchtitan_tst.hosts.titan_toml.data.sequences import validation_sequences
 from torchtitan_tst.hosts.titan_toml.data.tokenizer import as_encoder
 from torchtitan_tst.hosts.titan_toml.launch_config import launch_config
@@ -31,7 +32,7 @@ from torchtitan_tst.runs.description import (
 from torchtitan_tst.runs.families import family_of_model
 from torchtitan_tst.runs.folder import METADATA
 from torchtitan_tst.runs.hf_weights import weight_files
-from torchtitan_tst.runs.identity import OPTIMIZER_KEYS
+from torchtitan_tst.runs.identity import OPTIMIZER_KEYS, SCHEDULING_KEYS
 from torchtitan_tst.runs.lifecycle import LaunchRecord
 from torchtitan_tst.runs.markers import data_markers, encoder_markers, probe_digest, under_document_mask
 from torchtitan_tst.runs.origin import Origin
@@ -47,6 +48,11 @@ def launch_record(run: Run, sizes: Sizes) -> LaunchRecord:
     weights = initial_weights_in(flat_settings(run.config))
     resolved |= {
         "branched_from": None,
+        "versions": {
+            "torchtitan-tst": __version__,
+            "torchtitan": version("torchtitan"),
+            "torch": str(torch.__version__),
+        },
         "working_folder": os.getcwd(),
         "initial_weights": weights and str(weights),
         "pretrained": _pretrained(run, weights),
@@ -62,13 +68,15 @@ def launch_record(run: Run, sizes: Sizes) -> LaunchRecord:
     return LaunchRecord(described, launch_config(run.config), Path(run.config.model.hf_assets_path))
 
 
-def description(run: Run, sizes: Sizes) -> dict[str, Any]:
-    """The config and what follows from it, as JSON values: all that a report needs, with no torch."""
-    stock_lr = run.spec.build_lr_schedulers_fn is build_lr_schedulers
+def description(run: Run, sizes: Sizes, data: dict[str, Any] | None = None) -> dict[str, Any]:
+    """The config and what follows from it, as JSON values: all that a report needs, with no torch.
+
+    `data` is what `describe_data` gave for a run on the same data, which saves reading it again.
+    """
     family = family_of_model(run.spec.model_cls)
     resolved = {
         "version": VERSION,
-        **run.config.to_dict(),
+        **as_tables(run.config),
         "family": family and family.name,
         "model_args": as_dict(run.model_args),
         "schedule": asdict(run.schedule),
@@ -76,24 +84,17 @@ def description(run: Run, sizes: Sizes) -> dict[str, Any]:
         **({"bigram_markers": run.bigram_markers} if run.bigram_rows else {}),
         "sizes": {**asdict(sizes), "total": sizes.total, "active": sizes.active},
         "ranks": run.dims.world_size,
-        "rows_per_step": run.sequences_per_step,
-        "lr_phases": lr_phases(run.config.lr_scheduler, run.config.training.steps) if stock_lr else None,
-        **_data(run),
+        "rows_per_step": run.configured_batch_size,
+        "batch_sizes": run.batch_sizes.changes,
+        "lr_phases": run.lr_phases,
+        **(data or describe_data(run)),
     }
     if any(source.files for source in run.survey.train):  # a run may have begun when that was the only way
         resolved["data"]["parse_special_tokens"] = run.survey.parses_special_tokens
     return as_json_values(resolved)
 
 
-def lr_phases(section: LRScheduler, steps: int) -> dict[str, int]:
-    """The lengths in TorchTitan's warmup-stable-decay schedule."""
-    total = steps if section.total_steps is None else section.total_steps
-    warmup = min(int(section.warmup_steps), total)
-    decay = total if section.decay_ratio is None else round(total * section.decay_ratio)
-    return {"total": total, "warmup": warmup, "decay": min(decay, total - warmup)}
-
-
-def _data(run: Run) -> dict[str, Any]:
+def describe_data(run: Run) -> dict[str, Any]:
     """Fingerprints of contents, not of paths. `validation` holds pairs: after this step, those sequences."""
     config, vocab_size = run.config, run.model_args.vocab_size
     found: dict[str, Any] = {
@@ -134,7 +135,7 @@ def _data(run: Run) -> dict[str, Any]:
 def _tokenization(run: Run, encoder: Encoder, sources: list[Source]) -> dict[str, Any]:
     """What an export must know of how text became tokens. `sources` is empty for `training.dataset`."""
     bos, eos = (getattr(run.tokenizer, name, None) for name in ("bos_id", "eos_id"))
-    weights = run.config.data.weights
+    weights = weights_by_step(run.config.data, run.read_plan).at(run.schedule.switch_step + 1)
     markers = data_markers(sources, weights, encoder, bos, eos) if sources else encoder_markers(encoder)
     if getattr(run.model_args, "attn_mask_type", None) == "block_causal":
         markers = under_document_mask(markers, run.separator)
@@ -183,7 +184,7 @@ def _add_history(run: Run, origin: Origin, resolved: dict[str, Any]) -> None:
     resolved["earlier_settings"] = earlier.earlier_settings + [
         f"{key} = {old} until step {step}"
         for key, (old, _) in changes.items()
-        if key.startswith(OPTIMIZER_KEYS)
+        if key.startswith(OPTIMIZER_KEYS) and key not in SCHEDULING_KEYS  # those say their own steps
     ]
     if not origin.foreign:
         prints, known = resolved["fingerprints"], earlier.values["fingerprints"]

@@ -1,5 +1,6 @@
 """Go through a launch with no GPU: the real checks, and the real split of a model that has no weights."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,6 +53,19 @@ def dry_run(args: list[str], gpus: int, gpu_bytes: int) -> DryRun:
         except UsageError as error:
             problems.append(str(error))
     return DryRun(run, counts, uses, data, problems)
+
+
+def largest_microbatch(run: Run, gpu_bytes: float) -> int:
+    """The largest power of two whose estimated memory fits, or 0. It changes the run's `training.local_batch_size`."""
+    model, training = build_model(run), run.config.training
+    counts, ranks = (
+        sizes.count(model, run.model_args, training.seq_len),
+        run.dims.dp_replicate * run.dims.dp_shard,
+    )
+    training.local_batch_size = math.gcd(run.configured_batch_size // ranks, 2**30)
+    while training.local_batch_size and memory.on_device(memory.estimate(run, model, counts)) > gpu_bytes:
+        training.local_batch_size //= 2
+    return training.local_batch_size
 
 
 def _split(run: Run, spec: ExtendedSpec, model: torch.nn.Module) -> None:

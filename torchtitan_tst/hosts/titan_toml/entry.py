@@ -30,12 +30,11 @@ def _validate_and_prepare(manager: ConfigManager) -> None:
     config = cast(Config, manager.config)
     if isinstance(manager, OurManager) or not hasattr(config, "superposition"):
         return _stock_validate(manager)
-    resolve_implied(config, sys.argv[1:])
-    _stock_validate(manager)
-    if "LOCAL_RANK" not in os.environ:  # someone's script, which only reads the config
-        return
+    is_a_rank = "LOCAL_RANK" in os.environ  # or else someone's script, which only reads the config
     try:
-        if registry.is_plain_torchtitan(config):
+        resolve_implied(config, sys.argv[1:])
+        _stock_validate(manager)
+        if not is_a_rank or registry.is_plain_torchtitan(config):
             return
         if config.evaluation.tasks:
             logger.warning(
@@ -48,6 +47,8 @@ def _validate_and_prepare(manager: ConfigManager) -> None:
         if not has_steps_left(config):
             sys.exit(0)
     except UsageError as error:
+        if not is_a_rank:
+            raise
         exit_with(error)
     logger.info(
         "After a signal, torchrun kills its ranks within 30 seconds, which may cut a save short. To stop this run "
@@ -60,7 +61,10 @@ def has_steps_left(config: Config) -> bool:
     folder = run_folder(config)
     if (step := finished_step(folder, config.checkpoint, config.training.steps)) is not None:
         if first_on_host():
-            logger.info(f"{folder.path} has already finished, at step {step}. Raise training.steps to go on.")
+            length = "steps" if config.training.tokens is None else "tokens"
+            logger.info(
+                f"{folder.path} has already finished, at step {step}. Raise training.{length} to go on."
+            )
         return False
     checks.check_no_stop_file(folder)
     if config.comm.mode == "default":

@@ -31,6 +31,8 @@ def launch_config(config: Config) -> str:
     """As TOML: the settings that are not defaults, with absolute paths, and without a rollback."""
     defaults, settings = flat_settings(type(config)()), flat_settings(config)
     kept = {key: value for key, value in settings.items() if value != defaults.get(key) or key in ALWAYS}
+    if config.training.tokens is not None:
+        kept.pop("training.steps", None)
     kept |= {"job.dump_folder": HERE, "model.hf_assets_path": f"{HERE}/tokenizer"}
     if config.checkpoint.initial_load_in_hf and not config.checkpoint.initial_load_path:
         kept["checkpoint.initial_load_path"] = config.model.hf_assets_path  # TorchTitan's default for it

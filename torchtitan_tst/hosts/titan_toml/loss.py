@@ -35,7 +35,8 @@ class BagLoss:
         )
         if self.dims.pp_enabled:
             # A pipeline runs backward on this sum, and TorchTitan divides only the loss that it reports.
-            return with_gradient_times(loss, 1 / (self.run.positions_per_step * slots))
+            positions = self.run.batch_sizes.at(self.run.step) * config.training.seq_len
+            return with_gradient_times(loss, 1 / (positions * slots))
         if is_ddp(self.dims):
             # DDP averages gradients that are already divided by the global count. A summing hook would
             # count earlier microbatches again, since each one reduces the accumulated gradient.

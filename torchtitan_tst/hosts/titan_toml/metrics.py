@@ -3,7 +3,9 @@
 import math
 import os
 import secrets
+import sys
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +15,10 @@ from torchtitan.tools.logging import logger
 
 from torchtitan_tst.hosts.titan_toml.run import Run
 from torchtitan_tst.runs.folder import WandbRun
-from torchtitan_tst.runs.identity import OPTIMIZER_KEYS
+from torchtitan_tst.runs.identity import OPTIMIZER_KEYS, SCHEDULING_KEYS
 from torchtitan_tst.runs.metrics_file import MetricsFile, last_metrics
+from torchtitan_tst.runs.progress import WINDOW, Progress
+from torchtitan_tst.runs.progress_bar import ProgressBar
 
 
 def is_milestone(run: Run, step: int) -> bool:
@@ -56,7 +60,7 @@ def _takes_another_course(run: Run) -> bool:
     launch = run.folder.launches()[-1]
     redoes_steps = last_metrics(run.folder.path).get("step", 0) > run.start.step
     steers = any(
-        key.startswith((*OPTIMIZER_KEYS, "lr_scheduler.", "data.skip_steps")) for key in launch.changes
+        key.startswith((*OPTIMIZER_KEYS, "lr_scheduler.", *SCHEDULING_KEYS)) for key in launch.changes
     )
     return launch.rolled_back or (redoes_steps and steers)
 
@@ -84,6 +88,13 @@ class Metrics(MetricsProcessor):
         self.file = MetricsFile(run.folder.path, run.start.step) if writes_metrics(run) else None
         self.prints = dist.get_rank() == _metrics_rank(run)
         self.time_last_log = 0.0
+        self.recent: deque[dict[str, Any]] = deque(maxlen=WINDOW)  # the lines of this launch's logged steps
+        self.bar = ProgressBar() if self.prints and sys.stdout.isatty() else None
+
+    def close_bar(self) -> None:
+        """Take the progress bar off the terminal, if there is one."""
+        if self.bar:
+            self.bar.close()
 
     def should_log(self, step: int) -> bool:
         """Add to TorchTitan's logged steps the last of each phase, the first of recovery, and each validated step."""
@@ -140,12 +151,16 @@ class Metrics(MetricsProcessor):
             },
             step,
         )
+        line = {"step": step, "phase": phase, "loss": global_avg_loss, "grad_norm": grad_norm}
+        totals = {"tokens": now.tokens, "positions": now.positions, "seconds": round(now.seconds, 4)}
+        self.recent.append({**line, "lr": extra.get("lr"), **totals, **more})
         if self.file:
-            line = {"step": step, "phase": phase, "loss": global_avg_loss, "grad_norm": grad_norm}
-            totals = {"tokens": now.tokens, "positions": now.positions, "seconds": round(now.seconds, 4)}
-            self.file.write({**line, "lr": extra.get("lr"), **totals, **more})
+            self.file.write(self.recent[-1])
         if self.prints:
-            color = self.color
+            color, steps = self.color, run.config.training.steps
+            progress = Progress.of(step, steps, run.schedule.switch_step, run.batch_sizes, self.recent)
+            if self.bar:
+                self.bar.show(progress)
             logger.info(
                 f"{color.red}step: {step:2}  "
                 f"{color.green}{'bag_loss' if phase == 'superposition' else 'loss'}: {global_avg_loss:8.5f}  "
@@ -154,7 +169,7 @@ class Metrics(MetricsProcessor):
                 f"{color.blue}tps: {tokens_per_second:,.0f}  positions/s: {positions_per_second:,.0f}  "
                 f"{color.cyan}tflops: {flops / 1e12:,.2f}"
                 + "".join(f"  {color.magenta}mfu: {value:.2f}%" for value in mfu.values())
-                + color.reset
+                + f"{color.reset}  {progress}"
             )
         self.logged_step = step
         self.data_loading_times.clear()
@@ -162,11 +177,13 @@ class Metrics(MetricsProcessor):
 
     def log_validation(self, loss: float, step: int, extra_metrics: dict[str, Any] | None = None) -> None:
         """Log the held-out loss, and restart the clock so that validation does not count against throughput."""
-        self.logger.log({"validation_metrics/loss": loss, **(extra_metrics or {})}, step)
+        values = {"loss": loss, **(extra_metrics or {})}
+        self.logger.log({f"validation_metrics/{name}": value for name, value in values.items()}, step)
         if self.file:
-            self.file.write({"step": step, "val_loss": loss})
+            self.file.write({"step": step, **{f"val_{name}": value for name, value in values.items()}})
         if self.prints:
-            logger.info(f"{self.color.yellow}validate step: {step:2}  loss: {loss:7.4f}{self.color.reset}")
+            shown = "  ".join(f"{name}: {value:7.4f}" for name, value in values.items())
+            logger.info(f"{self.color.yellow}validate step: {step:2}  {shown}{self.color.reset}")
         self._restart_clock()
 
     def _restart_clock(self) -> None:

@@ -1,11 +1,14 @@
-"""Build the train spec's optimizers, then add what TorchTitan lacks: Muon, and parameters without weight decay."""
+"""Build the train spec's optimizers, then add what TorchTitan lacks: Muon, weight decay by name, changes of rate."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR
 from torchtitan.components.optimizer import OptimizersContainer
 from torchtitan.distributed import ParallelDims
 
@@ -13,6 +16,7 @@ from torchtitan_tst.hosts.titan_toml.checks import has_stock_optimizers, refuse
 from torchtitan_tst.hosts.titan_toml.run import Run
 from torchtitan_tst.optim.groups import matching, with_settings
 from torchtitan_tst.optim.muon import MOMENTUM_KEY, Muon
+from torchtitan_tst.runs.learning_rate import lr_scales
 from torchtitan_tst.torch_internals import mix_in, plain_name
 
 
@@ -64,6 +68,26 @@ def build(run: Run, parts: list[nn.Module], section: Any, dims: ParallelDims, de
             groups = with_settings(container.optimizers[number].param_groups, muon_matrices(part), muon=True)
             container.optimizers[number] = Muon(groups, group=ranks, device=device)
     return mix_in(container, _KeepsWeightDecays)
+
+
+def with_rate_changes(schedulers: Any, run: Run) -> Any:
+    """The train spec's schedulers, made to follow `optimizer.lr_scale_from` and any second warm-up."""
+    scales, warmup = lr_scales(run.config.optimizer.lr_scale_from), run.start.second_warmup
+    if len(scales.changes) == 1 and not warmup:
+        return schedulers
+
+    def factor(schedule: Callable[[int], float], steps_done: int) -> float:
+        scaled = schedule(steps_done) * scales.at(steps_done + 1)
+        return warmup.factor(steps_done + 1, scaled) if warmup else scaled
+
+    for scheduler in schedulers:
+        refuse(
+            not isinstance(scheduler, LambdaLR),
+            "optimizer.lr_scale_from needs a LambdaLR schedule, and this train spec has another. Remove it, and "
+            "change optimizer.lr instead.",
+        )
+        scheduler.lr_lambdas = [partial(factor, schedule) for schedule in scheduler.lr_lambdas]
+    return schedulers
 
 
 def _same_stage(dims: ParallelDims) -> dist.ProcessGroup | None:

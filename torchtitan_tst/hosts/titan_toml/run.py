@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torchtitan.components.lr_scheduler import build_lr_schedulers
 from torchtitan.components.tokenizer import BaseTokenizer, build_hf_tokenizer
 from torchtitan.config import TORCH_DTYPE_MAP
 from torchtitan.distributed import ParallelDims
@@ -22,13 +23,18 @@ from torchtitan_tst.hosts.titan_toml import checks
 from torchtitan_tst.hosts.titan_toml.config import Config, flat_settings, run_folder, settle
 from torchtitan_tst.hosts.titan_toml.model.flavors import model_args_for
 from torchtitan_tst.hosts.titan_toml.model.pretrained import model_folder
+from torchtitan_tst.readable import show_count
 from torchtitan_tst.runs.checkpoint import SavedState
+from torchtitan_tst.runs.description import Description
 from torchtitan_tst.runs.folder import RunFolder
 from torchtitan_tst.runs.identity import refuse_other_initial_weights, refuse_plain_changes
+from torchtitan_tst.runs.learning_rate import last_flat_step, lr_phases
+from torchtitan_tst.runs.length import batch_sizes, tokens_read
 from torchtitan_tst.runs.origin import Origin, find_origin
 from torchtitan_tst.runs.record import Record, continued, unseen_settings
 from torchtitan_tst.stem.formula import with_bigrams
 from torchtitan_tst.superposition.schedule import Schedule
+from torchtitan_tst.timeline import Timeline
 
 
 @dataclass
@@ -39,10 +45,12 @@ class Run:
     dims: ParallelDims
     model_args: Any
     spec: TrainSpec
-    sequences_per_step: int
+    batch_sizes: Timeline[int]  # global ones. Those of past steps are as they were taken
+    lr_phases: dict[str, int] | None  # None if the train spec has a schedule of its own
     origin: Origin | None
     start: Record
     started_at: float | None = None
+    step: int = 0  # the one in training
     survey: Survey = field(init=False)  # once the data has been opened
 
     @classmethod
@@ -51,7 +59,8 @@ class Run:
         settle(config)
         checks.check_settings(config)
         dims = checks.parallel_dims(config, world_size)
-        sequences = checks.sequences_per_step(config, dims)
+        training, ranks = config.training, dims.dp_replicate * dims.dp_shard
+        sizes = batch_sizes(_first_batch_size(config, dims), training.global_batch_size_from)
         args = model_args_for(config, spec.model_args)
         checks.check_model(config, args)
         checks.check_layout(config, spec, args, dims)
@@ -61,11 +70,14 @@ class Run:
             stem=config.stem.method(args.n_layers),
             model=unseen_settings(args),
         )
-        origin = find_origin(run_folder(config), config.checkpoint)
+        has_stock_schedule = spec.build_lr_schedulers_fn is build_lr_schedulers
+        phases = lr_phases(config.lr_scheduler, config.training.steps) if has_stock_schedule else None
+        origin = find_origin(run_folder(config), config.checkpoint, phases, sizes)
         if origin and not origin.weights_only:
             settings = flat_settings(config)
-            start = continued(origin, start, settings)
+            start = continued(origin, start, settings, phases)
             if origin.description:
+                sizes = origin.description.batch_sizes.followed_by(sizes, start.step)
                 restarts_data = "dataloader" in origin.not_loaded
                 refuse_plain_changes(
                     origin.saved.path, origin.description, settings, restarts_data=restarts_data
@@ -77,7 +89,19 @@ class Run:
                     "checkpoint.exclude_from_loading cannot hold train_state, since the step decides the phase. "
                     "To count from 0 again, set checkpoint.initial_load_model_only = true."
                 )
-        return cls(config, dims, args, spec, sequences, origin, start)
+        run = cls(config, dims, args, spec, sizes, phases, origin, start)
+        checks.check_batch_sizes(config, ranks, run.batch_sizes_ahead)
+        return run
+
+    @classmethod
+    def as_described(cls, config: Config, spec: TrainSpec, description: Description) -> "Run":
+        """A run that has been launched with this config, seen from its first step. It is for reading, not training."""
+        dims, start = (
+            checks.parallel_dims(config, description.values["ranks"]),
+            Schedule(**description.values["schedule"]),
+        )
+        args, phases = model_args_for(config, spec.model_args), description.values["lr_phases"]
+        return cls(config, dims, args, spec, description.batch_sizes, phases, None, Record(schedule=start))
 
     @cached_property
     def tokenizer(self) -> BaseTokenizer | None:
@@ -95,15 +119,33 @@ class Run:
         return run_folder(self.config)
 
     @property
-    def positions_per_step(self) -> int:
-        """The positions in one step, over all ranks. The count is the same in both phases."""
-        return self.sequences_per_step * self.config.training.seq_len
+    def configured_batch_size(self) -> int:
+        """`training.global_batch_size`, or what leaving it unset comes to."""
+        return _first_batch_size(self.config, self.dims)
 
     @property
-    def microbatches(self) -> int:
-        """In a step, on each rank."""
-        ranks = self.dims.dp_replicate * self.dims.dp_shard
-        return self.read_plan.microbatches(self.config.training.local_batch_size, ranks)
+    def batch_sizes_ahead(self) -> list[int]:
+        """The global batch sizes that this launch will use."""
+        last = max(self.config.training.steps, self.start.step + 1)
+        return [size for _, size in self.batch_sizes.spans(self.start.step, last)]
+
+    @property
+    def most_positions(self) -> int:
+        """The positions in this launch's largest step, over all ranks. The count is the same in both phases."""
+        return max(self.batch_sizes_ahead) * self.config.training.seq_len
+
+    @property
+    def most_microbatches(self) -> int:
+        """In this launch's largest step, on each rank."""
+        return max(self.batch_sizes_ahead) // self._sequences_at_once
+
+    def microbatches(self, step: int) -> int:
+        """In this step, on each rank."""
+        return self.batch_sizes.at(step) // self._sequences_at_once
+
+    @property
+    def _sequences_at_once(self) -> int:
+        return self.config.training.local_batch_size * self.dims.dp_replicate * self.dims.dp_shard
 
     @property
     def compute_dtype(self) -> torch.dtype:
@@ -147,7 +189,9 @@ class Run:
         schedule, training = self.schedule, self.config.training
         return ReadPlan(
             seq_len=training.seq_len,
-            sequences_per_step=self.sequences_per_step,
+            sequences_per_step=self.batch_sizes.at(1),
+            batch_changes=self.batch_sizes.changes[1:],
+            decay_step=last_flat_step(lr_phases(self.config.lr_scheduler, training.steps)) + 1,
             steps=training.steps,
             switch_step=schedule.switch_step,
             span=schedule.input_bag,
@@ -164,6 +208,19 @@ class Run:
             f"sides {schedule.sides}, weighting {schedule.weighting}."
         )
 
+    def describe_length(self) -> str:
+        """One sentence for the user on how much the whole run reads and computes."""
+        end = self.after(max(self.config.training.steps, self.start.step))
+        return f"The run reads {end.tokens:,} tokens, and computes on {show_count(end.positions)} positions."
+
+    def end_superposition(self, step: int) -> dict[str, Any]:
+        """Put the switch after this step, and return the settings that say so. The run keeps its steps."""
+        self.start = replace(self.start, schedule=replace(self.schedule, switch_step=step))
+        changes: dict[str, Any] = {"superposition.ratio": None, "superposition.steps": step}
+        if self.config.training.tokens is not None:
+            changes["training.tokens"] = self.after(self.config.training.steps).tokens
+        return changes
+
     def restores(self, part: str) -> SavedState | None:
         """The checkpoint that gives this part of the state, such as "optimizer", if any does."""
         if not self.origin or self.origin.weights_only or part in self.origin.not_loaded:
@@ -172,12 +229,12 @@ class Run:
 
     def after(self, step: int) -> Record:
         """The run's record after this step: the tokens read, the positions computed on, and the seconds so far."""
-        start, positions = self.start, self.positions_per_step
+        start, seq_len = self.start, self.config.training.seq_len
         return replace(
             start,
             step=step,
-            tokens=start.tokens + positions * self.schedule.tokens_per_position(start.step + 1, step),
-            positions=start.positions + positions * (step - start.step),
+            tokens=start.tokens + tokens_read(self.batch_sizes, self.schedule, seq_len, start.step, step),
+            positions=start.positions + seq_len * self.batch_sizes.total(start.step, step),
             seconds=start.seconds + (time.perf_counter() - self.started_at if self.started_at else 0),
         )
 
@@ -194,6 +251,15 @@ def fetch_from_hub(config: Config, spec: TrainSpec) -> dict[Any, Any]:
         if spec.build_tokenizer_fn is build_hf_tokenizer:
             resolve_tokenizer(model.hf_assets_path)
     return downloads.fetched
+
+
+def _first_batch_size(config: Config, dims: ParallelDims) -> int:
+    """Left unset, it gives each rank one microbatch."""
+    training = config.training
+    unset = training.global_batch_size < 0
+    return (
+        training.local_batch_size * dims.dp_replicate * dims.dp_shard if unset else training.global_batch_size
+    )
 
 
 def _tokenizer(config: Config, spec: TrainSpec, vocab_size: int) -> BaseTokenizer | None:

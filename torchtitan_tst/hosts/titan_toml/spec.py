@@ -25,7 +25,7 @@ from torchtitan_tst.hosts.titan_toml.accumulation import reduce_once
 from torchtitan_tst.hosts.titan_toml.checks import check_no_stop_file, refuse
 from torchtitan_tst.hosts.titan_toml.config import Config, run_folder
 from torchtitan_tst.hosts.titan_toml.data.batches import Batches
-from torchtitan_tst.hosts.titan_toml.data.sequences import open_sequences, validation_sequences
+from torchtitan_tst.hosts.titan_toml.data.sequences import open_sequences
 from torchtitan_tst.hosts.titan_toml.describe import launch_record
 from torchtitan_tst.hosts.titan_toml.fixes import cpu, hugging_face, rope
 from torchtitan_tst.hosts.titan_toml.fixes.experts import (
@@ -48,9 +48,11 @@ from torchtitan_tst.hosts.titan_toml.model import (
 from torchtitan_tst.hosts.titan_toml.model.architecture import as_dict, is_tied
 from torchtitan_tst.hosts.titan_toml.run import Run, fetch_from_hub
 from torchtitan_tst.hosts.titan_toml.switch import switch
-from torchtitan_tst.hosts.titan_toml.validate import Validator
+from torchtitan_tst.hosts.titan_toml.validate import Validator, open_held_out
+from torchtitan_tst.runs.folder import RunFolder
 from torchtitan_tst.runs.lifecycle import Lifecycle
 from torchtitan_tst.runs.origin import check_folder, finished_step
+from torchtitan_tst.runs.state import note_refusal
 from torchtitan_tst.runs.weights import check_weights
 from torchtitan_tst.torch_internals import mix_in
 
@@ -70,19 +72,20 @@ def extend(train_spec: TrainSpec) -> TrainSpec:
         raise UsageError("extend() would replace this spec's own build_loss_fn with the fused cross-entropy.")
     builder = Builder(train_spec)
     hooks: dict[str, Any] = dict(  # noqa: C408
-        build_tokenizer_fn=_reporting(builder.tokenizer),
-        build_dataloader_fn=_reporting(builder.loader),
+        build_tokenizer_fn=builder.reporting(builder.tokenizer),
+        build_dataloader_fn=builder.reporting(builder.loader),
         model_args=_Flavors(builder),
         model_cls=builder.model,
         build_metrics_processor_fn=builder.metrics,
         build_loss_fn=builder.loss,
         parallelize_fn=builder.parallelize,
         pipelining_fn=builder.pipeline if train_spec.pipelining_fn else None,
-        build_optimizers_fn=_reporting(builder.optimizers),
+        build_optimizers_fn=builder.reporting(builder.optimizers),
+        build_lr_schedulers_fn=builder.reporting(builder.lr_schedulers),
         build_validator_fn=builder.validator,
         state_dict_adapter=builder.adapter if train_spec.state_dict_adapter else None,
     )
-    return ExtendedSpec(**hooks, build_lr_schedulers_fn=train_spec.build_lr_schedulers_fn, builder=builder)
+    return ExtendedSpec(**hooks, builder=builder)
 
 
 def build_model(run: Run) -> Any:
@@ -118,6 +121,23 @@ class Builder:
 
     def __init__(self, stock: TrainSpec) -> None:
         self.stock = stock
+        self.folder_to_write: RunFolder | None = None
+
+    def reporting(self, build: Callable[..., Any]) -> Callable[..., Any]:
+        """One of the methods below, made to end the rank with one line if it raises `UsageError`."""
+
+        @wraps(build)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return build(*args, **kwargs)
+            except UsageError as error:
+                if hasattr(self, "lifecycle") and self.lifecycle.has_claimed:
+                    self.lifecycle.note_failure(error)
+                elif self.folder_to_write and dist.get_rank() == 0:
+                    note_refusal(self.folder_to_write, error)
+                exit_with(error)
+
+        return wrapper
 
     def tokenizer(self, job_config: Config) -> Any:
         """Plan and check the run, build its model without weights, and return its tokenizer."""
@@ -125,6 +145,7 @@ class Builder:
         folder, steps = run_folder(job_config), job_config.training.steps
         refuse(finished_step(folder, job_config.checkpoint, steps), f"{folder.path} has already finished.")
         check_no_stop_file(folder)
+        self.folder_to_write = None if job_config.checkpoint.load_only else folder
         downloads.fetched |= on_first_rank_without_timeout(partial(fetch_from_hub, job_config, self.stock))
         self.run = run = Run.plan(job_config, self.stock, dist.get_world_size())
         cpu.check_attention(run.model_args, run.dims)
@@ -145,10 +166,7 @@ class Builder:
             job_config.checkpoint,
         )
         if job_config.validation.enable:
-            self.held_out = validation_sequences(
-                job_config, tokenizer, run.survey, vocab_size=run.model_args.vocab_size, **rank
-            )
-            self.held_out.keep_locally()
+            self.held_out = open_held_out(run, **rank)
         self.lifecycle = Lifecycle(
             run.folder,
             run.origin,
@@ -161,7 +179,12 @@ class Builder:
         barrier()  # every rank has accepted the config, and read what it needs of the checkpoint
         self.lifecycle.claim(partial(launch_record, run, self.sizes))
         if dist.get_rank() == 0:
-            for line in (str(self.sizes), run.describe_schedule(), *sequences.describe()):
+            for line in (
+                str(self.sizes),
+                run.describe_schedule(),
+                run.describe_length(),
+                *sequences.describe(),
+            ):
                 logger.info(line)
             for line in (*run.survey.warnings, *sequences.warnings()):
                 logger.warning(line)
@@ -169,6 +192,10 @@ class Builder:
                 logger.warning(
                     "The data is read from its start. Later restarts will go on from where it then is."
                 )
+        if (
+            job_config.training.global_batch_size_from
+        ):  # the trainer checks that size, which may be in the past
+            job_config.training.global_batch_size = run.batch_sizes_ahead[0]
         self.batches = Batches(run, sequences, self.lifecycle)
         return self.batches
 
@@ -230,6 +257,10 @@ class Builder:
         check_kernels(run, parts, self.device)
         return optimizers
 
+    def lr_schedulers(self, *args: Any) -> Any:
+        """Build the stock spec's schedulers, with the run's changes to the rate."""
+        return optimizer.with_rate_changes(self.stock.build_lr_schedulers_fn(*args), self.run)
+
     def adapter(self, model_args: Any, hf_assets_path: str | None) -> Any:
         """Build the stock spec's Hugging Face adapter, with the fixes for tied weights and sharded heads."""
         assert self.stock.state_dict_adapter is not None
@@ -259,14 +290,3 @@ class _Flavors(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self.builder.stock.model_args)
-
-
-def _reporting(build: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(build)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return build(*args, **kwargs)
-        except UsageError as error:
-            exit_with(error)
-
-    return wrapper

@@ -58,6 +58,7 @@ class Trainer(StockTrainer):
         checkpointer.lost_in_stock = lost_in_stock(self.run)
         # Under `async_with_pinned_mem`, TorchTitan waits for a save's copy only before the next update.
         self.lifecycle.at_switch.insert(0, checkpointer.maybe_wait_for_staging)
+        self.lifecycle.move_switch = batches.move_switch
         self.optimizers.register_step_post_hook(lambda *args: self._check_step())
         if not self.lifecycle.read_only:  # such a launch has nothing to save, so a signal may end it at once
             stop.listen()
@@ -73,6 +74,7 @@ class Trainer(StockTrainer):
     def train_step(self, data_iterator: Iterator[Any]) -> None:
         """Validates before the step's save, so that a restart cannot lose the result."""
         self.run.started_at = self.run.started_at or time.perf_counter()
+        self.run.step, self.gradient_accumulation_steps = self.step, self.run.microbatches(self.step)
         self.lifecycle.before_step(self.step)
         self.losses.zero_()
         with self._keeping_the_clipping_norm():
@@ -98,6 +100,7 @@ class Trainer(StockTrainer):
             finally:
                 self.checkpointer.wait()
                 self.dataloader.sequences.close()
+                self.metrics_processor.close_bar()
             self.lifecycle.close(self.step)
         except UsageError as error:
             self._fail(error)
@@ -109,6 +112,7 @@ class Trainer(StockTrainer):
             self._fail(self.lifecycle.could_not_write(error))
 
     def _fail(self, error: UsageError) -> None:
+        self.lifecycle.note_failure(error)
         self.close()
         exit_with(error)
 

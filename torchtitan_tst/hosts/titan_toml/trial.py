@@ -27,6 +27,7 @@ from torchtitan_tst.files import write_json, write_whole
 from torchtitan_tst.hosts.titan_toml import registry
 from torchtitan_tst.hosts.titan_toml.config import Config, change_settings, load_config, settle
 from torchtitan_tst.hosts.titan_toml.fixes import cpu
+from torchtitan_tst.runs.length import batch_sizes
 
 WARM_UP, TIMED = 2, 4  # steps in each phase
 CHANGES, MACHINE, RESULT, FAILURE = "changes.json", "machine.json", "result.json", "failure.txt"
@@ -78,12 +79,18 @@ def trial_config(args: list[str], changes: Mapping[str, Any], folder: Path) -> C
 
 class _TimedTrainer(Trainer):
     def __init__(self, config: Config) -> None:
-        has_bags = config.superposition.schedule(config.training.steps).switch_step > 0
+        steps = config.training.steps
+        has_bags = config.superposition.schedule(steps).switch_step > 0
         self.last_step = (WARM_UP + TIMED) * (2 if has_bags else 1)
         config.training.steps, config.lr_scheduler.total_steps = (
-            max(config.training.steps, self.last_step + 1),
+            max(steps, self.last_step + 1),
             None,
         )
+        training = config.training  # the batch size of the run's end is the one to time, and to fit in memory
+        training.global_batch_size = batch_sizes(
+            training.global_batch_size, training.global_batch_size_from
+        ).at(steps)
+        training.global_batch_size_from = []
         if config.superposition.bag_size is not None:
             config.superposition.ratio, config.superposition.steps = None, (WARM_UP + TIMED) * has_bags
         super().__init__(config)

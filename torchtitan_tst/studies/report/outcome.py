@@ -7,7 +7,7 @@ from typing import Any
 
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.runs.description import Description
-from torchtitan_tst.runs.folder import DESCRIPTION, METRICS
+from torchtitan_tst.runs.folder import DESCRIPTION, find_runs
 from torchtitan_tst.runs.metrics_file import last_metrics, read_metrics
 from torchtitan_tst.studies.recipe import SEEDS, STEPS, Recipe, recipe_of
 from torchtitan_tst.studies.report.scores import read_scores
@@ -22,6 +22,7 @@ class Outcome:
     """One run's settings and results, finished or not: its held-out loss curve, sizes, hardware and scores."""
 
     folder: Path
+    description: Description
     recipe: Recipe
     curve: list[dict[str, float]]  # the validated steps: step, flops, tokens, seconds and loss
     last_step: int
@@ -30,6 +31,7 @@ class Outcome:
     hardware: str
     epochs: float  # over all sources together. 0 where their size is unknown
     scores: dict[str, float]
+    held_out: dict[str, float]  # the last step's `val_` metrics, without that prefix
 
     @property
     def seed(self) -> Any:
@@ -50,13 +52,7 @@ class Outcome:
 
 def read_outcomes(paths: list[Path]) -> list[Outcome]:
     """Each path is a dump folder, or a folder of them. Refuses runs whose losses do not compare."""
-    folders: list[Path] = []
-    for path in paths:
-        inside = [file.parent for file in sorted(path.glob(f"*/{METRICS}"))]
-        if not inside and not (path / DESCRIPTION).is_file():
-            raise UsageError(f"{path} is neither a run's dump folder nor a folder of runs that have started.")
-        folders += [path] if (path / DESCRIPTION).is_file() else inside
-    runs = [read_outcome(folder) for folder in dict.fromkeys(folder.resolve() for folder in folders)]
+    runs = [read_outcome(folder) for folder in dict.fromkeys(folder.resolve() for folder in find_runs(paths))]
     for run in runs:
         if run.recipe["data.validation"] is None:
             raise UsageError(f"{run.folder} has no held-out loss: it was trained without data.validation.")
@@ -91,6 +87,7 @@ def read_outcome(folder: Path) -> Outcome:
         last = lines[-1] if lines else {"step": 0, "tokens": 0}
         return Outcome(
             folder,
+            description,
             recipe,
             curve,
             last_step=last["step"],
@@ -99,6 +96,9 @@ def read_outcome(folder: Path) -> Outcome:
             hardware=f"{config['ranks']} × {config['device']}",
             epochs=last["tokens"] / (config["train_tokens"] or math.inf),
             scores=read_scores(folder, recipe[STEPS]),
+            held_out={
+                key[4:]: value for key, value in last_metrics(folder).items() if key.startswith("val_")
+            },
         )
     except UsageError:
         raise

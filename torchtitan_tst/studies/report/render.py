@@ -16,37 +16,43 @@ from rich.table import Table as RichTable
 
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.files import write_whole
+from torchtitan_tst.readable import printable
 from torchtitan_tst.studies.report import plots
 from torchtitan_tst.studies.report.compare import Study
 from torchtitan_tst.studies.report.tables import every_run, heat_maps, summary
+from torchtitan_tst.studies.report.verdict import compared, verdict
 
 MAKER = "tst report 1"
 
 
 def show(study: Study) -> None:
-    """Print the summary tables, heat maps and notes to the terminal."""
+    """Print the verdict, summary tables, heat maps and notes to the terminal."""
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 1000
+    console.print("Verdict", style="bold")
+    console.print(*map(printable, verdict(study)), "", sep="\n")
+    console.print(*(printable(f"{name}: {text}") for name, text in compared(study).items()), "", sep="\n")
     for table in (*summary(study), *heat_maps(study)):
         grid = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
         for name in table.header:
-            grid.add_column(_printable(name), overflow="fold")
+            grid.add_column(printable(name), overflow="fold")
         for row in table.rows:
-            grid.add_row(*map(_printable, row))
-        console.print(_printable(table.title), style="bold")
+            grid.add_row(*map(printable, row))
+        console.print(printable(table.title), style="bold")
         console.print(table.caption, grid, "", sep="\n")
     for note in study.notes:
-        console.print(_printable(note))
+        console.print(printable(note))
 
 
 def markdown(study: Study) -> bytes:
-    """The summary tables, heat maps and notes, as the bytes of a Markdown file."""
+    """The verdict, summary tables, heat maps and notes, as the bytes of a Markdown file."""
 
     def plain(text: str) -> str:
-        return re.sub(r"[\\`*\[\]<|&$~!]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _printable(text))
+        return re.sub(r"[\\`*\[\]<|&$~!]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))
 
-    parts = []
+    facts = "\n".join(f"- {name}: {plain(text)}" for name, text in compared(study).items())
+    parts = ["### Verdict", plain(" ".join(verdict(study))), facts]
     for table in (*summary(study), *heat_maps(study)):
         rows = [table.header, ["---"] * len(table.header), *table.rows]
         grid = "\n".join(f"| {' | '.join(map(plain, row))} |" for row in rows)
@@ -63,8 +69,10 @@ def page(study: Study) -> bytes:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"printable": _printable, "colour": _colour}
+    templates.filters |= {"printable": printable, "colour": _colour}
     text = templates.get_template("page.html.jinja").render(
+        verdict=verdict(study),
+        compared=compared(study),
         summary=summary(study),
         notes=study.notes,
         heat_maps=heat_maps(study),
@@ -108,10 +116,6 @@ def _is_untouched_report(content: bytes) -> bool:
     if content.startswith(b"\x89PNG"):
         return f"Software\0{MAKER}".encode() in content[:200]
     return not content or content.endswith(_seal(content[: -len(_seal(b""))]))
-
-
-def _printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else "\ufffd" for letter in text)
 
 
 def _colour(shade: float) -> str:

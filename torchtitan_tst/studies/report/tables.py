@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from statistics import fmean
 
+from torchtitan_tst.readable import show_count
 from torchtitan_tst.studies.recipe import BAG, SEEDS, STEPS, SWITCH, differences, ratio
 from torchtitan_tst.studies.report.compare import Group, Study, equal_cost, equal_steps, roi, speed_up
 from torchtitan_tst.studies.report.estimates import Estimate
@@ -22,7 +23,7 @@ class Table:
 
 def summary(study: Study) -> list[Table]:
     """The tables that have any rows."""
-    tables = [_results(study.groups), _comparisons(study.groups), _scores(study.groups)]
+    tables = [make(study.groups) for make in (_results, _comparisons, _held_out, _scores)]
     return [table for table in tables if table.rows]
 
 
@@ -35,7 +36,7 @@ def _results(groups: list[Group]) -> Table:
             figures = [
                 group.final("loss").text(".4f"),
                 f"{group.final('flops').mean:.3g}",
-                _count(group.final("tokens").mean),
+                show_count(group.final("tokens").mean, 4),
                 group.final("seconds").text(",.1f" if group.final("seconds").mean < 100 else ",.0f"),
             ]
         name = group.label
@@ -43,7 +44,7 @@ def _results(groups: list[Group]) -> Table:
             name += f" [{len(group.unfinished)} unfinished]"
         if not group.decayed:
             name += " [LR not decayed]"
-        rows.append([name, f"{group.recipe[STEPS]:,}", *figures, _count(sizes["total"])])
+        rows.append([name, f"{group.recipe[STEPS]:,}", *figures, show_count(sizes["total"], 4)])
     return Table(
         "Results",
         "Mean ± standard deviation over n seeds. Unfinished runs count in no figure.",
@@ -68,6 +69,25 @@ def _comparisons(groups: list[Group]) -> Table:
         "Δ is the loss less the baseline's, so below 0 is better. A speed-up is what a baseline spends to "
         "reach the same loss, over what the run spent. Seeds are paired unless marked.",
         ["Run", "Δ, equal steps", "Δ, equal FLOPs", "Δ, equal data", "Speed-up, FLOPs", "Speed-up, time"],
+        rows,
+    )
+
+
+def _held_out(groups: list[Group]) -> Table:
+    names = list(dict.fromkeys(name for group in groups for run in group.runs for name in run.held_out))
+    rows = []
+    for group in groups:
+        columns = [[run.held_out[name] for run in group.runs if name in run.held_out] for name in names]
+        if any(columns[1:]):
+            rows.append(
+                [group.label, *(Estimate.of(values).text(".4f") if values else "" for values in columns)]
+            )
+    titles = [name.partition("/") for name in names]
+    return Table(
+        "Held-out data",
+        "At the last step, for all of it and for each entry of data.validation. Unlike the loss, bits per byte of "
+        "text can be compared across tokenizers.",
+        ["Run", *(f"{entry or 'All'}: {metric.replace('_', ' ')}" for metric, _, entry in titles)],
         rows,
     )
 
@@ -147,12 +167,3 @@ def every_run(study: Study) -> Table:
 
 def _text(value: Estimate | str | None, style: str, unit: str = "") -> str:
     return value.text(style, unit) if isinstance(value, Estimate) else value or ""
-
-
-def _count(number: float) -> str:
-    size, suffix = next(
-        pair
-        for pair in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k"), (1, ""))
-        if number >= pair[0] or pair[0] == 1
-    )
-    return f"{number / size:.4g}{suffix}"

@@ -6,19 +6,20 @@ from dataclasses import replace
 from pathlib import Path
 
 from torchtitan_tst.runs.description import Description
-from torchtitan_tst.studies.recipe import STEPS, SWITCH, differences, without
+from torchtitan_tst.runs.learning_rate import last_flat_step
+from torchtitan_tst.studies.recipe import STEPS, SWITCH, without
+from torchtitan_tst.studies.sweep.checking import SweepRun
 from torchtitan_tst.studies.sweep.file import Settings, changed, to_toml
 from torchtitan_tst.studies.sweep.queue import Job
-from torchtitan_tst.studies.sweep.resolve import SweepRun
 
 REDRAW = "superposition.redraw"
 MAY_DIFFER = (STEPS, SWITCH, REDRAW, "lr_scheduler.")
 
 
 def common_steps(one: SweepRun, other: SweepRun) -> int:
-    """The last step after which both runs would save the same state."""
+    """The last step after which two runs would save the same state, if they differ only in `MAY_DIFFER`."""
     ours, theirs = one.config["lr_phases"], other.config["lr_phases"]
-    if not (ours and theirs) or differences(one.recipe, other.recipe, MAY_DIFFER):
+    if not (ours and theirs):
         return 0
     limits = [one.recipe[STEPS] - 1, other.recipe[STEPS] - 1]
     if any(one.recipe[key] != other.recipe[key] for key in (SWITCH, REDRAW)):
@@ -84,7 +85,7 @@ def _can_branch(run: SweepRun) -> bool:
 def _last_flat(run: SweepRun) -> int:
     """A checkpoint holds the learning rate of the step after it, and this is the last to hold the peak."""
     phases = run.config["lr_phases"]
-    return min(phases["total"] - phases["decay"], run.recipe[STEPS] - 1) if phases else 0
+    return min(last_flat_step(phases), run.recipe[STEPS] - 1) if phases else 0
 
 
 def _fork(run: SweepRun) -> tuple[int, int]:
@@ -98,7 +99,10 @@ def _fork(run: SweepRun) -> tuple[int, int]:
 
 def _with_files(job: Job, run: SweepRun, needed_late: bool) -> Job:
     fork, interval = _fork(run)
-    settings: Settings = run.settings | {"job.dump_folder": job.folder, "checkpoint.interval": interval}
+    # In steps, since a length in tokens would be worked out again for a branch, and could come out shorter.
+    settings = changed(
+        run.settings, {STEPS: job.steps, "job.dump_folder": job.folder, "checkpoint.interval": interval}
+    )
     if needed_late and (kept := run.config["checkpoint"]["keep_latest_k"]):
         later = (job.steps - fork) // interval + 2  # with those of the switch and the last step
         settings["checkpoint.keep_latest_k"] = max(kept, later + 2)

@@ -1,8 +1,10 @@
 """Read a sweep file, and expand its variants and grids into each run's settings."""
 
+import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,8 @@ from pydantic import BaseModel, Field, JsonValue, ValidationError
 from torchtitan_tst.errors import UsageError, refuse_newer_format
 from torchtitan_tst.hosts.titan_toml.config import read_toml
 from torchtitan_tst.runs.description import flatten
-from torchtitan_tst.studies.recipe import SEEDS, SWITCH
+from torchtitan_tst.runs.identity import replaced_by
+from torchtitan_tst.studies.recipe import SEEDS
 
 type Settings = dict[str, Any]  # by dotted key
 
@@ -99,9 +102,8 @@ def _read_keys(path: Path) -> _Keys:
 
 
 def changed(settings: Settings, changes: Settings) -> Settings:
-    """A new length of the superposition phase replaces the old, whether given as a ratio or in steps."""
-    lengths = {"superposition.ratio", SWITCH}
-    dropped = lengths if lengths & changes.keys() else set()
+    """A new length, of the run or of its superposition phase, replaces the old in whichever form that was given."""
+    dropped = replaced_by(changes)
     return {key: value for key, value in settings.items() if key not in dropped} | changes
 
 
@@ -120,12 +122,13 @@ def whole_numbers(name: str, values: list[Any], least: int) -> list[int]:
 
 def to_toml(settings: Mapping[str, Any]) -> str:
     """Flat settings as TOML, with one sorted `section.key = value` line each."""
-    return "".join(_line(key, value) for key, value in sorted(settings.items()))
+    return "".join(_line(key, json.dumps(value)) for key, value in sorted(settings.items()))
 
 
-def _line(key: str, value: Any) -> str:
+@lru_cache(maxsize=4096)  # a sweep's runs have most of their lines in common, and tomlkit is slow
+def _line(key: str, as_json: str) -> str:
     array = tomlkit.array()  # only inside an array does a table stay on one line
-    array.append(value)
+    array.append(json.loads(as_json))
     return f"{tomlkit.key(key.split('.')).as_string()} = {array.as_string()[1:-1]}\n"
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from torchtitan_tst.data.pins import Pins
-from torchtitan_tst.errors import ERROR_FILE
+from torchtitan_tst.errors import ERROR_FILE, UsageError
 from torchtitan_tst.files import write_whole
 from torchtitan_tst.runs import stop
 from torchtitan_tst.runs.ending import ENDING_FILE, Ending
@@ -22,6 +22,15 @@ from torchtitan_tst.runs.folder import RunFolder, is_complete
 from torchtitan_tst.runs.metrics_file import last_metrics
 
 RUN_FILE, LOG_FILE, LOCK_FILE = "sweep-run.toml", "train.log", ".lock"
+
+
+def refuse_steering(run: Path) -> None:
+    """A sweep knows its runs by their settings, and would no longer know this one."""
+    if (run / RUN_FILE).exists():
+        raise UsageError(
+            f"{run} belongs to a sweep, which compares runs by their settings. Change those in the sweep file, or copy "
+            f"the folder and delete the copy's {RUN_FILE} to steer it by itself."
+        )
 
 
 @dataclass(frozen=True)

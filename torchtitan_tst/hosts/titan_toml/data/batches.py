@@ -9,6 +9,7 @@ from torch import Tensor
 from torchtitan.components.dataloader import BaseDataLoader
 from torchtitan.tools.logging import logger
 
+from torchtitan_tst.data.loading.loader import SequenceLoader
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.hosts.titan_toml.data.sequences import Sequences
 from torchtitan_tst.hosts.titan_toml.run import Run
@@ -77,6 +78,14 @@ class Batches(BaseDataLoader):
             self.lifecycle.fail_after_saving(UsageError(f"Reading the data failed: {error!r}."))
         return True
 
+    def move_switch(self, step: int) -> dict[str, Any]:
+        """End superposition with this step, the last that may have been read. Returns the settings that say so."""
+        changes = self.run.end_superposition(step)
+        assert isinstance(self.sequences, SequenceLoader)  # no other loader is allowed under superposition
+        self.sequences.follow(self.run.read_plan)
+        logger.info(self.run.describe_length())
+        return changes
+
     def _note_wait(self, seconds: float) -> None:
         """A hung file server raises no error, and would otherwise hold all the GPUs without a word."""
         if seconds > GIVE_UP_SECONDS:
@@ -88,7 +97,7 @@ class Batches(BaseDataLoader):
     def _read(self, sequences: Iterator[Any], step: int) -> list[Batch]:
         """A step's microbatches, or none if the data ends before the step does."""
         run, batches = self.run, []
-        for number, batch in enumerate(islice(sequences, run.microbatches)):
+        for number, batch in enumerate(islice(sequences, run.microbatches(step))):
             if isinstance(batch, Tensor):
                 batch = to_batch(batch, run.schedule.bag_size_at(step), run.schedule.sides, run.separator)
             elif run.dims.pp_enabled and (batch[1] == IGNORE_INDEX).any():
@@ -96,7 +105,7 @@ class Batches(BaseDataLoader):
             # A pipeline cuts its inputs into microbatches of its own.
             inputs = batch[0] if run.dims.pp_enabled else {**batch[0], "microbatch": number}
             batches.append((inputs | run.table_inputs(_tokens(inputs)), batch[1]))
-        if len(batches) < run.microbatches:
+        if len(batches) < run.microbatches(step):
             return []
         if self.plan_ahead:
             self.plan_ahead([inputs.get("table_ids", _tokens(inputs)) for inputs, _ in batches])

@@ -29,12 +29,12 @@ class OwnSequences:
         skips: Skips,
         pins: Pins,
         *,
-        microbatches: int,
+        batch_size: int,
         rank: int,
         ranks: int,
     ) -> None:
         self._loader, self._plan, self._skips, self._pins = loader, plan, skips, pins
-        self._microbatches, self._rank = microbatches, rank
+        self._at_once, self._rank = batch_size * ranks, rank
         self._settings = {"kind": "the train spec's loader", "ranks": ranks}
         self._first_step = 0
 
@@ -61,12 +61,13 @@ class OwnSequences:
     def __iter__(self) -> Iterator[torch.Tensor | Batch]:
         batches = iter(self._loader)
         for done in count(self._first_step):
-            dropped = self._skips.between(done, done + 1) * self._microbatches
+            microbatches = self._plan.batch_sizes.at(done + 1) // self._at_once
+            dropped = self._skips.between(done, done + 1) * microbatches
             kept = 0
-            for batch in islice(batches, dropped, dropped + self._microbatches):
+            for batch in islice(batches, dropped, dropped + microbatches):
                 kept += 1
                 yield _as_sequences(batch)
-            if kept < self._microbatches:
+            if kept < microbatches:
                 return
 
     def has_next_step(self, seconds: float) -> bool:
@@ -81,11 +82,8 @@ class OwnSequences:
         return state.flatten(self._rank)
 
     def describe(self) -> list[str]:
-        """One line for the log, which says how many tokens the run reads."""
-        tokens = self._plan.steps * self._plan.sequences_per_step * (self._plan.seq_len + 1)
-        return [
-            f"The run reads {tokens:,} tokens by step {self._plan.steps:,}, from the train spec's own loader"
-        ]
+        """One line for the log."""
+        return ["The data comes from the train spec's own loader"]
 
     def warnings(self) -> list[str]:
         """None, since nothing is known of the wrapped loader's data."""

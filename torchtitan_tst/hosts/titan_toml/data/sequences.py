@@ -18,8 +18,9 @@ from torchtitan_tst.data.loading.plan import ReadPlan
 from torchtitan_tst.data.loading.skips import Skips
 from torchtitan_tst.data.loading.sources import open_sources
 from torchtitan_tst.data.loading.state import KEY, NEW_STAGE, LoaderState, OtherContent
-from torchtitan_tst.data.loading.survey import Survey, survey_data
+from torchtitan_tst.data.loading.survey import Found, Survey, survey_data
 from torchtitan_tst.data.loading.validation import ValidationSequences, held_out_texts
+from torchtitan_tst.data.loading.weights import check_weights
 from torchtitan_tst.data.pins import Pins
 from torchtitan_tst.data.shards.checks import id_limit
 from torchtitan_tst.data.text.encoder import BatchEncoder, Encoder
@@ -77,7 +78,7 @@ def train_sequences(
 ) -> Sequences:
     """The sequences after `step` steps: from where `saved` stood, or from the start of the data if it is None."""
     data, training = config.data, config.training
-    lookup = _lookup(saved) if saved and step else None
+    lookup = loader_entries(saved) if saved and step else None
     # TorchTitan's workers each read the data set in their own way, which only its own loader reproduces.
     workers = training.dataloader.num_workers and not plan.switch_step
     if not data.train and (stock_builder is not build_text_dataloader or workers):
@@ -89,9 +90,8 @@ def train_sequences(
         loader = stock_builder(
             dp_world_size=dp_world_size, dp_rank=dp_rank, tokenizer=tokenizer, job_config=config
         )
-        microbatches = plan.microbatches(training.local_batch_size, dp_world_size)
         skips, rank = Skips(data.skip_steps), {"rank": dp_rank, "ranks": dp_world_size}
-        own = OwnSequences(loader, plan, skips, survey.pins, microbatches=microbatches, **rank)
+        own = OwnSequences(loader, plan, skips, survey.pins, batch_size=training.local_batch_size, **rank)
         own.start_at(step, lookup)
         return own
 
@@ -106,7 +106,7 @@ def train_sequences(
         state = LoaderState.restore(lookup, dp_rank)
     else:
         _check_stock(lookup("world_size"), dp_world_size, bool(data.train))
-        state = from_stock(lookup(f"dp_rank_{dp_rank}"), sources[0], step * plan.sequences_per_step)
+        state = from_stock(lookup(f"dp_rank_{dp_rank}"), sources[0], plan.batch_sizes.total(0, step))
     return SequenceLoader(
         sources,
         survey,
@@ -133,10 +133,9 @@ def survey_of(
     Any other gets those that are `pinned` for it, or else the present ones.
     """
     data, training, validation = config.data, config.training, config.validation
-    lookup = _lookup(saved) if saved else None
+    lookup = loader_entries(saved) if saved else None
     begun = LoaderState.restore(lookup, 0).pins if lookup and lookup(KEY) is not None else pinned
-    if not data.train and (data.weights or data.superposition_weights):
-        raise UsageError("data.weights needs data.train, the sources to mix.")
+    check_weights(data)
     if data.train or (data.validation and validation.enable):
         encoder = as_encoder(tokenizer, vocab_size)
         return survey_data(data, encoder, vocab_size, begun=begun, validates=validation.enable)
@@ -153,9 +152,14 @@ def validation_sequences(
     vocab_size: int,
     dp_rank: int,
     dp_world_size: int,
+    entry: Found | None = None,
 ) -> ValidationSequences:
-    """The held-out sequences of `data.validation`, or else of `validation.dataset`."""
-    data, validation, found = config.data, config.validation, survey.validation
+    """The held-out sequences of `data.validation`, or else of `validation.dataset`.
+
+    Given an `entry` of several, they are that entry's own, and as many as an equal share of the whole.
+    """
+    data, validation, found = config.data, config.validation, entry or survey.validation
+    steps = -(-validation.steps // len(survey.validation_entries)) if entry else validation.steps
     texts: Iterator[str] | None = None
     if found is None:
         stock = open_dataset("validation", validation.dataset, validation.dataset_path)
@@ -170,7 +174,7 @@ def validation_sequences(
         vocab_size=id_limit(data, encoder, vocab_size),
         seq_len=validation.seq_len,
         batch_size=validation.local_batch_size,
-        limit=None if validation.steps == -1 else validation.steps * validation.local_batch_size,
+        limit=None if validation.steps == -1 else steps * validation.local_batch_size,
         rank=dp_rank,
         ranks=dp_world_size,
     )
@@ -227,9 +231,7 @@ def _has_other_data(run: Run, origin: Origin, *, other_content: bool) -> bool:
         changes.pop("data.train", None)  # the same files, spelled another way
     elif other_content:
         return True  # other files, even if they are spelled the same way from another working folder
-    return any(
-        key.startswith(("data.train", "training.dataset")) or key.endswith("weights") for key in changes
-    )
+    return any(key.startswith(("data.train", "training.dataset")) or "weights" in key for key in changes)
 
 
 def check_data(run: Run) -> list[str]:
@@ -255,7 +257,8 @@ def _encoder(tokenizer: BaseTokenizer | None, vocab_size: int, survey: Survey, *
     return encoder if survey.parses_special_tokens else as_plain_text(encoder, folder)
 
 
-def _lookup(saved: SavedState) -> Callable[[str], Any]:
+def loader_entries(saved: SavedState) -> Callable[[str], Any]:
+    """Looks up an entry of the loader's state in a checkpoint, and gives None for one that is not there."""
     return lambda key: saved[name] if (name := f"dataloader.{key}") in saved else None
 
 

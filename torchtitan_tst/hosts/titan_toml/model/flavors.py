@@ -39,6 +39,7 @@ def _llama(dim: int, layers: int, heads: int, kv_heads: int, ffn: int, **more: A
 
 FLAVORS: dict[Family, dict[str, Any]] = {
     LLAMA3: {
+        "tiny": _llama(128, 4, 4, 4, 384, vocab_size=2048, rope_theta=10_000),  # for a laptop
         "tst-270m": _llama(576, 30, 9, 9, 1536, rope_theta=100_000),
         "tst-600m": _llama(960, 32, 15, 15, 2560, rope_theta=100_000),
         "tst-3b": _llama(2048, 36, 16, 4, 11008, rope_theta=500_000),

@@ -44,9 +44,9 @@ def estimate(run: Run, whole: Any, sizes: Sizes) -> dict[str, float]:
     else:
         in_use = compute * sizes.backbone / split
     gradients = stored * shard
-    if config.speed.reduce_once and dims.fsdp_enabled and run.microbatches > 1:
+    if config.speed.reduce_once and dims.fsdp_enabled and run.most_microbatches > 1:
         gradients = FP32 * sizes.backbone / split
-    kept_gradients = gradients if run.microbatches > 1 else 0  # from the step's earlier microbatches
+    kept_gradients = gradients if run.most_microbatches > 1 else 0  # from the step's earlier microbatches
     activations = compute * positions * _kept_per_position(run, blocks) / split
     chunk = min(positions, config.speed.head_chunk or default_chunk(args.dim, on_gpu=True))
     at_the_head = FP32 * (head + positions * args.dim) + compute * chunk * args.vocab_size / dims.tp
@@ -122,7 +122,7 @@ def _table_rows(run: Run, sizes: Sizes) -> float:
     config, compute = run.config, run.compute_dtype.itemsize
     tokens = config.training.local_batch_size * config.training.seq_len * run.schedule.input_bag
     per_element = compute if config.stem.placement == "host" else FP32
-    if run.microbatches > 1:
+    if run.most_microbatches > 1:
         per_element += FP32
     held = per_element * share_of_rows(run) * run.dims.dp_replicate / run.dims.world_size
     return sizes.tables * (held + compute * share_read_by(tokens, run) / run.dims.tp)

@@ -32,7 +32,7 @@ def start_from_hf(config: Config, family: Family | None) -> Any:
     if not checkpoint.enable:
         raise UsageError("model.from_hf needs checkpoint.enable = true, or its weights would not be loaded.")
     folder = model_folder(model.from_hf)
-    _, args = _read_config(folder, family)
+    _, args = read_config(folder / "config.json", family)
     model.context_length = model.context_length or args.max_seq_len
     if model.hf_assets_path == stock.Model.hf_assets_path:
         model.hf_assets_path = str(folder)
@@ -58,7 +58,7 @@ def check_fit(config: Config, args: Any) -> None:
     folder = Path(checkpoint.initial_load_path or model.hf_assets_path)
     if not (folder / "config.json").is_file():
         return
-    hf_config, stated = _read_config(folder, family)
+    hf_config, stated = read_config(folder / "config.json", family)
     theirs, ours = (
         to_hf_config(family, f"{model.name} {model.flavor}", as_dict(each)) for each in (stated, args)
     )
@@ -111,20 +111,21 @@ def model_folder(name: str) -> Path:
     return folder
 
 
-def _read_config(folder: Path, family: Family | None) -> tuple[Any, Any]:
-    """The folder's config as transformers reads it, and as model arguments."""
+def read_config(file: Path, family: Family | None) -> tuple[Any, Any]:
+    """A config.json as transformers reads it, and as model arguments."""
     from huggingface_hub.errors import StrictDataclassError
     from transformers import AutoConfig
 
     try:
-        kind = read_settings(folder, "config.json").get("model_type")
+        values = read_settings(file.parent, file.name)
+        kind = values.pop("model_type", None)
         if kind not in FAMILY_OF_HF_TYPE:
             raise UsageError(
                 f"The model_type in its config.json is {kind}, not one of {', '.join(FAMILY_OF_HF_TYPE)}."
             )
         if FAMILY_OF_HF_TYPE[kind] is not family:
             raise UsageError(f'Set model.name = "{FAMILY_OF_HF_TYPE[kind].name}".')
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = AutoConfig.for_model(kind, **values)
         return config, from_hf_config(config)
     except (OSError, ValueError, KeyError, StrictDataclassError) as error:
-        raise UsageError(f"Cannot start from {folder}. {error}") from error
+        raise UsageError(f"Cannot start from {file}. {error}") from error

@@ -13,6 +13,7 @@ from torchtitan_tst.hosts.titan_toml.checks import refuse
 from torchtitan_tst.hosts.titan_toml.fixes import cpu
 from torchtitan_tst.hosts.titan_toml.fixes.experts import moe_layers
 from torchtitan_tst.hosts.titan_toml.run import Run
+from torchtitan_tst.runs.learning_rate import lr_scales
 from torchtitan_tst.runs.plan import Sizes
 from torchtitan_tst.runs.saved_tables import is_rowwise
 from torchtitan_tst.stem.idle import IdleSteps
@@ -28,7 +29,7 @@ HOST_BUFFER_BYTES = (
 
 def check(run: Run, model: Any) -> None:
     """`model` is still dense."""
-    config, dims, optimizer = run.config, run.dims, run.config.optimizer
+    config, dims = run.config, run.dims
     refuse(
         not isinstance(model, Transformer | Qwen3Model) or moe_layers(model),
         f"stem.layers needs a dense llama3 or qwen3 model, not {config.model.name} {config.model.flavor}.",
@@ -43,9 +44,15 @@ def check(run: Run, model: Any) -> None:
         config.checkpoint.last_save_in_hf,
         "checkpoint.last_save_in_hf cannot save STEM's tables. Turn it off, and run `tst export` afterwards.",
     )
+    check_optimizer(run)
+
+
+def check_optimizer(run: Run) -> None:
+    """The part of `check` that needs no model."""
+    config, optimizer = run.config, run.config.optimizer
     decay = optimizer.weight_decay if config.stem.weight_decay is None else config.stem.weight_decay
     refuse(
-        optimizer.lr * config.stem.lr_scale * decay >= 1,
+        optimizer.lr * max(lr_scales(optimizer.lr_scale_from).values) * config.stem.lr_scale * decay >= 1,
         "optimizer.lr × stem.lr_scale × stem.weight_decay must be below 1, or decay would erase the tables.",
     )
     wants_rowwise = config.stem.optimizer == "rowwise"
@@ -100,7 +107,7 @@ def share_read_by(tokens: int, run: Run) -> float:
 
 def share_of_rows(run: Run) -> float:
     """The share of each table that a step is likely to work on."""
-    share = share_read_by(run.positions_per_step * run.schedule.input_bag, run)
+    share = share_read_by(run.most_positions * run.schedule.input_bag, run)
     return 1 if run.config.stem.placement == "host" and share > WHOLE_FROM else share
 
 

@@ -1,0 +1,1 @@
+"""`tst init`: propose a first run for some data, and write its config."""
