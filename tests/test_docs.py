@@ -3,11 +3,11 @@
 import functools
 import inspect
 import re
+import runpy
 import shlex
 import subprocess
 import sys
 import tomllib
-from dataclasses import fields
 from importlib import import_module
 
 import pytest
@@ -16,9 +16,8 @@ import tyro
 from tests.runs import ROOT
 from torchtitan_tst.cli import COMMANDS
 from torchtitan_tst.hosts.titan_toml.config import load_config
-from torchtitan_tst.runs.sections import JobConfig
 
-PAGES = {path: path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
+PAGES = {path: path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])}
 
 
 def blocks(language):
@@ -65,21 +64,25 @@ def test_commands_parse(block, monkeypatch):
         raise Parsed(result[1] if kwargs.get("return_unknown_args") else [])
 
     parse = tyro.cli
-    for line in re.findall(r"^(?:\.venv/bin/)?tst (.*)", block.replace("\\\n", ""), re.M):
+    for line in re.findall(r"^(?:\.venv/bin/)?tst ([^>\n]*)", block.replace("\\\n", ""), re.M):
         name, *args = shlex.split(line, comments=True)
         assert name in COMMANDS
         with monkeypatch.context() as patch, pytest.raises(Parsed) as parsed:
             patch.setattr(tyro, "cli", stop_after_parsing)
             import_module(f"torchtitan_tst.cli.{name}").main(args)
         if overrides := parsed.value.args[0]:
-            assert load_config(overrides)
+            assert load_config(["--training.global_batch_size=16", *overrides])
 
 
-def test_every_key_is_documented():
-    manual = "".join(PAGES.values())
-    for section in fields(JobConfig):
-        for key in fields(section.type):
-            assert re.search(rf"`({section.name}\.)?{key.name}`", manual), f"{section.name}.{key.name}"
+def test_the_settings_page_is_what_the_dataclasses_give():
+    lines = runpy.run_path(str(ROOT / "docs/config_reference.py"))["lines"]
+    assert PAGES[ROOT / "docs/settings.md"] == "\n".join(lines()), "Run python docs/config_reference.py"
+
+
+def test_the_readme_leads_to_every_page():
+    assert all(
+        f"({path.relative_to(ROOT)})" in PAGES[ROOT / "README.md"] for path in ROOT.glob("docs/**/*.md")
+    )
 
 
 def test_links():
@@ -97,22 +100,16 @@ def test_links():
 @pytest.mark.slow
 def test_the_readme_goes_from_text_to_a_scored_model(assets, shared_data, tmp_path):
     """Its own commands, with flags added that make the run tiny and keep it off the network."""
-    tiny = (
-        "--model.hf_assets_path tokens/dclm/tokenizer --model.dim 36 --model.n_layers 1 --model.ffn_dim 32 "
-        "--model.vocab_size 300 --training.steps 4 --training.seq_len 64 --training.global_batch_size 8 "
-        "--training.local_batch_size 1 --validation.steps 1 --compile.no-enable"
-    )
     added = {
         "tokenize": f"--tokenizer {assets}/tokenizer --validation-fraction 0.1",
-        "plan": tiny,
-        "train": tiny,
+        "init": "--model tiny --tokens 8k --gpus 0",
+        "train": "",
         "eval": f"--tasks piqa --limit 2 --max-length 512 --data-dir {shared_data.resolve()}/evals",
         "export": "",
     }
     (tmp_path / "corpus").symlink_to(assets / "train-text")
-    (tmp_path / "train_configs").symlink_to(ROOT / "train_configs")
     for name, args in re.findall(r"^tst (\w+) (.*)", PAGES[ROOT / "README.md"], re.M):
         command = [sys.executable, "-m", "torchtitan_tst", name, *shlex.split(f"{args} {added.pop(name)}")]
         subprocess.run(command, cwd=tmp_path, check=True)
-    assert not added and (tmp_path / "outputs/tst-270m/eval/step-4.json").is_file()
-    assert any(tmp_path.glob("exports/tst-270m/*.safetensors"))
+    assert not added and (tmp_path / "outputs/run/eval/step-4.json").is_file()
+    assert any(tmp_path.glob("my-model/*.safetensors"))
