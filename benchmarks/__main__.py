@@ -29,7 +29,8 @@ def hardware() -> str:
     if GPU:
         return f"{torch.cuda.get_device_name()}, bf16, torch {torch.__version__}"
     names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
-    return f"{torch.get_num_threads()} cores of an {names[0]}, fp32, torch {torch.__version__}"
+    cores = "1 core" if torch.get_num_threads() == 1 else f"{torch.get_num_threads()} cores"
+    return f"{cores} of an {names[0]}, fp32, torch {torch.__version__}"
 
 
 def main(

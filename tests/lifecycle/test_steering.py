@@ -5,11 +5,14 @@ import shutil
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.runs import STOCK, Result, wait_until
 from tests.titan.test_config import plan
 from tests.titan.test_resume import assert_same_state, killed_after
 from torchtitan_tst.cli import batch, rollback, switch
+from torchtitan_tst.data.loading.skips import Skips
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.hub.export import export
 from torchtitan_tst.runs.folder import RunFolder
@@ -157,7 +160,12 @@ def test_extending_a_finished_run(train, tiny_config, tmp_path):
     longer = {**DECAYS, "training.steps": 9}
     assert plan(tiny_config, {**longer, "job.dump_folder": short.folder}).run.start.step == 4
     other_batch = {**longer, "job.dump_folder": short.folder, "training.global_batch_size": 16}
-    assert plan(tiny_config, other_batch).run.start.second_warmup.after_step == 6
+    assert plan(tiny_config, other_batch).run.start.step == 4
+    in_tokens = {**DECAYS, "job.dump_folder": short.folder, "training.tokens": "4k"}
+    assert (
+        plan(tiny_config, {**in_tokens, "training.global_batch_size": 16}).run.start.second_warmup.after_step
+        == 6
+    )
     assert_equal_runs(train(longer, folder=short.folder), train(longer))
     assert "step 5: extended, from before the decay" in history(short.folder)
 
@@ -199,6 +207,9 @@ def test_rolling_back_past_two_spikes(train, tiny_config, tmp_path, capsys):
     assert_equal_runs(train(ONE_SOURCE, folder=folder), unbroken)
     assert history(folder).count("rolled back") == 2 and not read_status(folder).pending
 
+    with pytest.raises(UsageError, match=r"already drops batches at step 4.*Skip only steps from 4 on"):
+        rollback.main([str(folder), "--skip", "2"])
+
     shutil.rmtree(folder / "checkpoint/step-6")
     for config, flags in (
         (tiny_config, {**ONE_SOURCE, "job.dump_folder": folder}),
@@ -229,6 +240,25 @@ def test_a_bad_rollback_changes_nothing(train, flags, message):
     with pytest.raises(UsageError, match=message):
         rollback.main([str(folder), *flags.split()])
     assert not RunFolder(folder).steering_file.exists()
+
+
+def test_a_switch_does_not_move_the_batches_that_a_rollback_drops(train, tmp_path):
+    folder = RunFolder(killed_after(train.once(ONE_SOURCE), 1, tmp_path))
+    switch.main([str(tmp_path)])
+    with pytest.raises(UsageError, match=r"`tst switch` is still to be done.*Remove"):
+        rollback.main([str(tmp_path), "--skip", "3"])
+    folder.switch_file.unlink()
+    rollback.main([str(tmp_path), "--skip", "3"])
+    with pytest.raises(UsageError, match=r"drops batches at step 3.*set superposition.steps"):
+        switch.main([str(tmp_path)])
+    early = {**ONE_SOURCE, "job.dump_folder": tmp_path, "superposition.steps": 2}
+    assert plan(train.config, early).run.schedule.switch_step == 2
+
+
+@given(st.lists(st.tuples(st.integers(1, 20), st.integers(0, 9)), max_size=4))
+def test_the_last_gap_is_the_last_step_that_drops_a_batch(ranges):
+    skips = Skips([f"{first}-{first + more}" for first, more in ranges])
+    assert skips.last_gap == max((step for step in range(1, 30) if skips.between(step - 1, step)), default=0)
 
 
 def test_a_rollback_is_not_lost_on_a_job_that_was_already_starting(train, tmp_path):

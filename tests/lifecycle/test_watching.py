@@ -76,10 +76,9 @@ def test_a_failure_leaves_its_error_and_its_advice_works(train, tmp_path):
     assert (read_status(tmp_path).state, read_status(tmp_path).last_error) == ("finished", error)
 
 
-def test_a_refused_restart_leaves_its_error(train, tmp_path):
-    error = train.error(
-        {**ONE_SOURCE, "data.train": "gone"}, folder=killed_after(train.once(ONE_SOURCE), 4, tmp_path)
-    )
+@pytest.mark.parametrize("fault", [{"data.train": "gone"}, {"parallelism.tensor_parallel_degree": 2}])
+def test_a_refused_restart_leaves_its_error(train, tmp_path, fault):
+    error = train.error({**ONE_SOURCE, **fault}, folder=killed_after(train.once(ONE_SOURCE), 4, tmp_path))
     assert (read_status(tmp_path).state, read_status(tmp_path).last_error) == ("failed", error.strip())
 
 
@@ -183,6 +182,16 @@ def test_a_printed_batch_has_the_loss_that_its_step_logged(train, assets, tmp_pa
         batch.main([str(run.folder), "--step", "7"])
 
 
+@pytest.mark.slow
+def test_text_that_was_read_in_other_microbatches_is_not_guessed_at(train, assets, tmp_path):
+    ramp = {**SMALL, "data.train": assets / "train-text", "training.global_batch_size": 2}
+    ramp["training.global_batch_size_from"] = "3: 8"
+    train({**ramp, "training.local_batch_size": 4}, folder=killed_after(train(ramp), 2, tmp_path))
+    with pytest.raises(UsageError, match="What step 2 read is not known"):
+        batch.main([str(tmp_path), "--step", "2"])
+    batch.main([str(tmp_path), "--step", "4"])
+
+
 def test_watching_scores_each_checkpoint_after_the_switch_once(train, tmp_path, monkeypatch):
     monkeypatch.setattr(watch, "POLL_SECONDS", 0.05)
     folder, scored = RunFolder(killed_after(train.once(ONE_SOURCE), 4, tmp_path)), []
@@ -194,6 +203,11 @@ def test_watching_scores_each_checkpoint_after_the_switch_once(train, tmp_path, 
 
     (tmp_path / "eval").mkdir()
     folder.new_score_file(4).write_text('{"config": {"tasks": ["boolq"]}}')
+    folder.new_score_file(4).write_text('{"config": {"tasks": ["piqa"], "limit": 2}}')
+    (damaged := folder.new_score_file(4)).write_text("{")
+    with pytest.raises(UsageError, match=r"is damaged.*Delete it"):
+        watch.watch(tmp_path, ["piqa"], score, 0)
+    damaged.unlink()
 
     with pytest.raises(UsageError, match="is stopped, and --patience has run out"):
         watch.watch(tmp_path, ["piqa"], score, 0)

@@ -75,6 +75,7 @@ def test_matrices_that_it_could_not_orthogonalize_are_refused():
         half = DTensor.from_local(torch.ones(2, 4), init_device_mesh("cpu", (2,)), [Shard(0)])
         with pytest.raises(ValueError, match="group must hold every rank"):
             Muon([{"params": [nn.Parameter(half)], "muon": True}])
+        assert Muon([{"params": [nn.Parameter(half)], "muon": True}], group=dist.group.WORLD).param_groups
     finally:
         dist.destroy_process_group()
 

@@ -13,9 +13,11 @@ from torch._inductor.graph import GraphLowering
 
 from torchtitan_tst import train
 from torchtitan_tst.hosts.titan_toml.trainer import Trainer
+from torchtitan_tst.optim import muon
 from torchtitan_tst.runs.lifecycle import Lifecycle
 
-steps, code, kernels, train_step = [], [], [], Trainer.train_step
+steps, code, kernels, orthogonalized = [], [], [], []
+train_step, orthogonalize = Trainer.train_step, muon.orthogonalize
 
 
 def counted_step(trainer, batches):
@@ -38,10 +40,13 @@ def counted_step(trainer, batches):
 
 
 Trainer.train_step = counted_step
+muon.orthogonalize = lambda matrices: orthogonalized.append(len(matrices)) or orthogonalize(matrices)
 after_step = Lifecycle.after_step
 # A fake group's collectives return whatever was in memory.
 Lifecycle.after_step = lambda self, step, health, *more: after_step(self, step, health.nan_to_num(), *more)
 triton.knobs.runtime.jit_post_compile_hook = lambda **compiled: kernels.append(compiled["repr"])
 GraphLowering.save_output_code = code.append
 train.main(sys.argv[1:])
-Path(os.environ["COUNTS"]).write_text(json.dumps({"steps": steps, "code": code}))
+Path(os.environ["COUNTS"]).write_text(
+    json.dumps({"steps": steps, "code": code, "orthogonalized": sum(orthogonalized)})
+)

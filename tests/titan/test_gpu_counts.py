@@ -71,6 +71,7 @@ def test_the_levers_add_no_wait_and_compile_nothing_after_the_switch(count):
     for step in counts["steps"][1:]:
         ours = [file for file in step["syncs"] if "/torchtitan/" not in file]
         assert len(ours) == 1, ours
+    assert counts["orthogonalized"] >= STEPS
     after_the_switch = counts["steps"][2:]
     assert len({(step["graphs"], step["kernels"]) for step in after_the_switch}) == 1
     assert after_the_switch[0]["kernels"] > 0

@@ -25,7 +25,7 @@ def command(
         model: A run folder, an export, or a model's name on the hub.
         tasks: lm-eval's tasks, groups or patterns, or the papers' suites: tst, stem, stem-midtraining and
             stem-long-context. Commas or spaces go between them.
-        watch: Score each checkpoint of a run that has no scores yet, and each new one, until the run has finished.
+        watch: Score each checkpoint of a run that lacks these scores, and each new one, until the run has finished.
         patience: With --watch, the minutes to wait for a run that is not training, as when it is in a queue.
     """
     from torchtitan_tst.evaluation.evaluate import evaluate, find_tasks
@@ -47,7 +47,7 @@ def command(
     def score(step: int) -> None:
         evaluate(model, tasks, replace(loading, step=step), **vars(scoring))
 
-    watch_run(Path(model), names, score, 60 * patience)
+    watch_run(Path(model), names, score, 60 * patience, scoring.limit)
 
 
 def main(args: list[str]) -> None:

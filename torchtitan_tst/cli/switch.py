@@ -3,8 +3,10 @@
 from pathlib import Path
 
 from torchtitan_tst.cli.parsing import parse
+from torchtitan_tst.data.loading.skips import Skips
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.runs.folder import RunFolder
+from torchtitan_tst.runs.rollback import SKIPS
 from torchtitan_tst.runs.status import read_status
 from torchtitan_tst.runs.steering import Steering
 from torchtitan_tst.studies.sweep.queue import refuse_steering
@@ -27,6 +29,14 @@ def command(run: Path, /) -> None:
         raise UsageError(f"{run} does not use superposition.")
     if step >= status.switch_step:
         raise UsageError(f"{run} is past its switch, which came after step {status.switch_step:,}.")
+    description = folder.description()
+    assert description is not None
+    settings = {**description.settings, **(rollback.now if rollback else {})}
+    if (gap := Skips(settings[SKIPS]).last_gap) > step + 1:
+        raise UsageError(
+            f"{run} drops batches at step {gap:,}, and after an earlier switch it would drop others. Give this once "
+            "it has passed that step. To switch before it all the same, set superposition.steps in its config."
+        )
     try:
         folder.switch_file.touch()
     except OSError as error:

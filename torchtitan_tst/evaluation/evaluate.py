@@ -74,11 +74,15 @@ def evaluate(
     return results
 
 
-def scored_steps(folder: RunFolder, names: Sequence[str]) -> set[int]:
-    """The steps that have scores on all these tasks, named as `find_tasks` names them."""
+def scored_steps(folder: RunFolder, names: Sequence[str], limit: int | None) -> set[int]:
+    """The steps that have scores on all these tasks, named as `find_tasks` names them: in full, or with this limit."""
 
     def tasks_in(path: Path) -> list[str]:
-        return json.loads(path.read_bytes()).get("config", {}).get("tasks", [])
+        try:
+            config = json.loads(path.read_bytes()).get("config", {})
+        except ValueError as error:
+            raise UsageError(f"{path} is damaged: {error}. Delete it to score its step again.") from error
+        return config.get("tasks", []) if config.get("limit") in (None, limit) else []
 
     files = folder.score_files()
     return {step for step in files if set(names) <= {task for path in files[step] for task in tasks_in(path)}}

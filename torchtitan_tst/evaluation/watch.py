@@ -14,10 +14,16 @@ from torchtitan_tst.runs.status import read_status
 POLL_SECONDS = 5
 
 
-def watch(run: Path, tasks: Sequence[str], score: Callable[[int], object], patience: float) -> None:
+def watch(
+    run: Path,
+    tasks: Sequence[str],
+    score: Callable[[int], object],
+    patience: float,
+    limit: int | None = None,
+) -> None:
     """Until the run has finished, `score(step)` each checkpoint after the switch that has no scores on `tasks`.
 
-    A run that has not begun, or waits in a queue, is waited for for `patience` seconds.
+    A run that has not begun, or waits in a queue, is waited for for `patience` seconds. `limit` is that of `score`.
     """
     last_alive = time.monotonic()
     lost: set[int] = set()
@@ -25,7 +31,7 @@ def watch(run: Path, tasks: Sequence[str], score: Callable[[int], object], patie
         status = read_status(run) if (run / DESCRIPTION).exists() else None
         if status:
             folder = RunFolder.open(run)
-            scored = scored_steps(folder, tasks) | lost
+            scored = scored_steps(folder, tasks, limit) | lost
             if due := [
                 step for step in status.checkpoints if step > status.switch_step and step not in scored
             ]:

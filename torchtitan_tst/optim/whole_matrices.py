@@ -99,7 +99,10 @@ class WholeMatrices:
         shapes = [(parameter.shape[-2], parameter.shape[-1]) for parameter in parameters]
         parts = list(assign(shapes, self._gather_boxes(parameters)))
         sent = sum(math.prod(cut.stop - cut.start for cut in part.in_batch) for part in parts if part.is_sent)
-        if sent != sum(parameter.numel() for parameter in parameters):
+        is_fake = (
+            group is not None and dist.get_backend(group) == "fake"
+        )  # all its ranks give this one's shards
+        if not is_fake and sent != sum(parameter.numel() for parameter in parameters):
             raise ValueError("group must hold every rank that has a shard of these parameters")
         # Each list is in the order of its all-to-all's buffer.
         self.held = sorted((part for part in parts if part.holder == self.rank), key=lambda part: part.owner)
@@ -164,7 +167,7 @@ class WholeMatrices:
             dist.all_gather(by_rank, bounds.to(self.device), self.group)
         return [
             [Box(*(range(*pair) for pair in box)) for box in boxes]
-            for boxes in torch.stack(by_rank, dim=1).tolist()
+            for boxes in torch.stack([each.cpu() for each in by_rank], dim=1).tolist()
         ]
 
 

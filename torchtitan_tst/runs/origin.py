@@ -111,11 +111,12 @@ def find_origin(
     folder: RunFolder,
     settings: CheckpointSettings,
     phases: Mapping[str, int] | None,
-    batch_sizes: Timeline[int],
+    batch_sizes: Timeline[int] | None,
 ) -> Origin | None:
     """None for random weights, and for Hugging Face's.
 
-    `phases` are those of this launch's LR schedule, if known, and `batch_sizes` are as its config has them.
+    `phases` are those of this launch's LR schedule, if known. `batch_sizes` are its config's, if its
+    length is in tokens.
     """
     if not settings.enable:
         return None
@@ -169,7 +170,7 @@ def last_trained(folder: RunFolder, settings: CheckpointSettings) -> tuple[Descr
 
 
 def _extended_from(
-    folder: RunFolder, phases: Mapping[str, int] | None, batch_sizes: Timeline[int]
+    folder: RunFolder, phases: Mapping[str, int] | None, batch_sizes: Timeline[int] | None
 ) -> int | None:
     """The checkpoint from before the decay, if the run has begun that decay and has now been made longer."""
     own = folder.saved_steps()
@@ -179,8 +180,9 @@ def _extended_from(
     is_longer = phases["total"] > earlier.values["lr_phases"]["total"] and last_flat_step(phases) >= step
     # With other batches, the steps since then would not read the tokens that a length in tokens has counted for them.
     taken = earlier.batch_sizes
-    same_batches = taken.followed_by(batch_sizes, step) == taken.followed_by(batch_sizes, max(own))
-    return step if is_longer and same_batches and step in own and step < max(own) else None
+    if batch_sizes and taken.followed_by(batch_sizes, step) != taken.followed_by(batch_sizes, max(own)):
+        return None
+    return step if is_longer and step in own and step < max(own) else None
 
 
 def _step_to_load(folder: RunFolder, settings: CheckpointSettings) -> int:

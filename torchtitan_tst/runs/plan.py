@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torchtitan_tst.readable import show_count
 
-# Nobody has reported a held-out gain from superposition in a shorter run, and our own appear at 3,000 to 6,000.
+# Nobody has reported a held-out gain from superposition in a shorter run. Our study has one at 6,000 steps.
 FEWEST_TST_STEPS = 3000
 B200_GIB = 178  # the memory that a plan assumes a GPU to have, unless it is told otherwise
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torchtitan_tst.data.config import Data
 from torchtitan_tst.data.loading.plan import ReadPlan
-from torchtitan_tst.data.loading.skips import from_one_log
+from torchtitan_tst.data.loading.skips import Skips, from_one_log
 from torchtitan_tst.data.loading.weights import weights_by_step
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.runs.description import Description
@@ -36,6 +36,11 @@ def roll_back(folder: RunFolder, to: int | None, skip: Sequence[str], lr_scale: 
     step = _checkpoint_before(folder, to, min((first for first, _ in ranges), default=None))
     description, steering = folder.description(), Steering.read(folder)
     assert description is not None
+    if ranges and folder.switch_file.exists():
+        raise UsageError(
+            f"`tst switch` is still to be done, and would give other batches to the steps of --skip. Remove "
+            f"{folder.switch_file}, and give `tst switch` again once the run has passed those steps."
+        )
     _refuse_a_change_between(ranges, description)
     was = {key: description.settings[key] for key in (SKIPS, SCALES)}
     now = {SKIPS: was[SKIPS] + [f"{first}-{last}" for first, last in ranges], SCALES: was[SCALES]}
@@ -67,7 +72,10 @@ def _refuse_a_change_between(ranges: list[tuple[int, int]], description: Descrip
         return
     first, last, switch = ranges[-1][0], ranges[0][1], description.switch_step
     phases, settings = description.values["lr_phases"], description.settings
-    plan = ReadPlan(1, 1, last, switch, decay_step=last_flat_step(phases) + 1 if phases else 1)
+    earlier_gap = Skips(settings[SKIPS]).last_gap
+    plan = ReadPlan(
+        1, 1, max(last, earlier_gap), switch, decay_step=last_flat_step(phases) + 1 if phases else 1
+    )
     data = Data(
         **{key: settings[f"data.{key}"] for key in ("weights", "weights_from", "superposition_weights")}
     )
@@ -78,6 +86,12 @@ def _refuse_a_change_between(ranges: list[tuple[int, int]], description: Descrip
         raise UsageError(
             f"The run's {changes[step]} changes at step {step}, so batches from before and after it cannot be dropped "
             f"together. Skip steps on one side only, as in --skip {later}. To go further back, add --to."
+        )
+    if step := max((step for step in changes if first < step <= earlier_gap), default=None):
+        raise UsageError(
+            f"The run already drops batches at step {earlier_gap}, after its {changes[step]} changes at step {step}. "
+            f"Skipping steps before that change would bring them back. Skip only steps from {step} on, or go back "
+            "with --to and --lr-scale alone."
         )
 
 

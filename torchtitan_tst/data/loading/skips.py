@@ -16,6 +16,14 @@ class Skips:
         """How many batches are dropped on the way from the end of step `done` to the end of `step`."""
         return self._batch(step) - self._batch(done) - (step - done)
 
+    @property
+    def last_gap(self) -> int:
+        """The last step that begins by dropping batches, or 0."""
+        gap = 0
+        for first, last in self.ranges:
+            gap = max(first, gap - (last - first + 1))
+        return gap
+
     def check_resume(self, step: int, applied: Sequence[Sequence[int]]) -> None:
         """Refuse a range that the checkpoint of `step`, saved under `applied`, has already trained on."""
         unmatched = [list(pair) for pair in applied]

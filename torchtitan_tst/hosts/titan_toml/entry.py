@@ -17,6 +17,7 @@ from torchtitan_tst.runs import stop
 from torchtitan_tst.runs.ending import Ending
 from torchtitan_tst.runs.lifecycle import first_on_host
 from torchtitan_tst.runs.origin import finished_step
+from torchtitan_tst.runs.state import note_refusal
 
 _stock_validate = ConfigManager._validate_config
 
@@ -68,7 +69,12 @@ def has_steps_left(config: Config) -> bool:
         return False
     checks.check_no_stop_file(folder)
     if config.comm.mode == "default":
-        checks.parallel_dims(config, int(os.environ["WORLD_SIZE"]))
+        try:
+            checks.parallel_dims(config, int(os.environ["WORLD_SIZE"]))
+        except UsageError as error:  # as when a requeued job gets another number of GPUs
+            if os.environ.get("RANK") == "0" and not config.checkpoint.load_only:
+                note_refusal(folder, error)
+            raise
     if config.checkpoint.enable and (mark := folder.rollback_mark(config.checkpoint.load_step)):
         logger.warning(
             f"This run has already rolled back to step {config.checkpoint.load_step}, so it goes on from its latest "

@@ -72,7 +72,9 @@ class Run:
         )
         has_stock_schedule = spec.build_lr_schedulers_fn is build_lr_schedulers
         phases = lr_phases(config.lr_scheduler, config.training.steps) if has_stock_schedule else None
-        origin = find_origin(run_folder(config), config.checkpoint, phases, sizes)
+        origin = find_origin(
+            run_folder(config), config.checkpoint, phases, sizes if training.tokens else None
+        )
         if origin and not origin.weights_only:
             settings = flat_settings(config)
             start = continued(origin, start, settings, phases)

@@ -53,6 +53,7 @@ def batch_of(path: Path, step: int) -> list[ReadSequence]:
     for loader in _loaders(run, done, checkpoints[done] if done > begun else None):
         if state and step <= latest:
             _check_course(loader.counts_after(latest), state, step)
+        _check_microbatches(run, done, step)
         sequences.append(list(_read(run, loader, step)))
     # In the order of the global batch, which does not depend on the ranks.
     return [
@@ -79,9 +80,13 @@ def _as_launched(folder: RunFolder) -> tuple[Run, dict[int, SavedState]]:
     return run, {step: state for step, state in saved.items() if f"dataloader.{KEY}" in state}
 
 
+def _reads_only_shards(run: Run) -> bool:
+    return bool(run.survey.train) and not any(found.files for found in run.survey.train)
+
+
 def _loaders(run: Run, done: int, saved: SavedState | None) -> Iterator[SequenceLoader]:
     ranks = run.dims.dp_replicate * run.dims.dp_shard
-    if run.survey.train and not any(found.files for found in run.survey.train):
+    if _reads_only_shards(run):
         ranks, run.config.training.local_batch_size = 1, 1  # shards give the same batch on any layout
     for rank in range(ranks):
         loader = train_sequences(
@@ -109,6 +114,18 @@ def _check_course(replayed: LoaderState, saved: LoaderState, step: int) -> None:
         raise UsageError(
             f"What step {step} read is not known: the run's batch size, data or skipped steps have changed since, and "
             "it has no record of how. Steps after its latest checkpoint are known."
+        )
+
+
+def _check_microbatches(run: Run, done: int, step: int) -> None:
+    """Text is read by microbatches, so steps that were taken with others cannot be read again."""
+    if _reads_only_shards(run):
+        return
+    at_once = run.config.training.local_batch_size * run.dims.dp_replicate * run.dims.dp_shard
+    if any(size % at_once for _, size in run.batch_sizes.spans(done, step)):
+        raise UsageError(
+            f"What step {step} read is not known: the run reads text, and its ranks or its local_batch_size have "
+            "changed since. Steps after its latest checkpoint are known."
         )
 
 
