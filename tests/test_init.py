@@ -145,6 +145,14 @@ def test_the_shipped_configs_have_one_source(write):
     assert {key for key in shipped if ours[key] != shipped[key]} == {"job", "model", "data"}
 
 
+def test_a_shipped_config_gets_a_microbatch_that_fits_smaller_gpus(write):
+    shipped = tomllib.loads(RECIPES["tst-270m"].read_text())["training"]
+    flags = "--recipe tst-270m --validation tokens --gpus 8"
+    assert write(flags)["training"] == shipped
+    halved = {**shipped, "local_batch_size": shipped["local_batch_size"] // 2}
+    assert write(f"{flags} --gpu-memory 100", "small.toml")["training"] == halved
+
+
 def test_the_batch_script_passes_any_name_on_as_text(write, tmp_path):
     config = write("--gpus 16 --model tiny --slurm --validation tokens", f"{ODD}.toml")
     assert config["job"]["dump_folder"] == f"outputs/{ODD}"
@@ -168,7 +176,7 @@ def test_the_batch_script_passes_any_name_on_as_text(write, tmp_path):
         ("--gpus 12 --slurm", "whole nodes"),
         ("--gpus 1 --gpu-memory 1 --model tst-600m --validation tokens", "does not fit"),
         ("--data nothing", "There is no folder nothing"),
-        ("--data tokens/tokenizer", "Give --tokenizer"),
+        ("--data tokens/tokenizer", "add --tokenizer"),
     ],
 )
 def test_bad_input_writes_nothing(write, flags, message):

@@ -62,9 +62,11 @@ def test_a_new_mix_and_a_larger_batch(train, assets, tmp_path, capsys):
 @pytest.mark.slow
 def test_a_batch_ramp_in_a_pipeline_under_torchtitans_entry_point(train):
     ramp = {**SMALL, "training.global_batch_size_from": "3: 12,6: 4", "checkpoint.enable": True}
-    train({**ramp, "parallelism.pipeline_parallel_degree": 2}, nproc=2, entry=STOCK).assert_close_to(
-        train(ramp)
-    )
+    seed = train.once(
+        {**SMALL, "checkpoint.create_seed_checkpoint": True}
+    )  # or each stage would draw its own
+    split = {"parallelism.pipeline_parallel_degree": 2, "checkpoint.initial_load_path": seed.checkpoint(0)}
+    train({**ramp, **split}, nproc=2, entry=STOCK).assert_close_to(train(ramp))
 
 
 @pytest.mark.parametrize(
@@ -207,7 +209,7 @@ def test_rolling_back_past_two_spikes(train, tiny_config, tmp_path, capsys):
     assert_equal_runs(train(ONE_SOURCE, folder=folder), unbroken)
     assert history(folder).count("rolled back") == 2 and not read_status(folder).pending
 
-    with pytest.raises(UsageError, match=r"already drops batches at step 4.*Skip only steps from 4 on"):
+    with pytest.raises(UsageError, match=r"already drops batches at step 5.*Skip only steps from 4 on"):
         rollback.main([str(folder), "--skip", "2"])
 
     shutil.rmtree(folder / "checkpoint/step-6")

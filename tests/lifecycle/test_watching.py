@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import termios
 import threading
 from contextlib import suppress
 
@@ -88,6 +89,7 @@ def test_an_uncaught_exception_is_kept_and_a_terminal_gets_a_bar(tiny_config, tm
         "from torchtitan_tst.plugin import JobConfig, on_switch\non_switch(lambda *args: 1 / 0)"
     )
     ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (40, 200))
     command = [sys.executable, "-m", "torchtitan_tst", "train", tiny_config, "--job.dump_folder=run"]
     with subprocess.Popen(
         [*command, "--job.custom_config_module=crash"], cwd=tmp_path, stdout=theirs, stderr=theirs
@@ -109,8 +111,10 @@ def test_folders_of_the_first_release_and_damaged_ones(stored):
         read_status(stored / "run")
     (stored / "run/state.json").unlink()
     assert read_status(stored / "run").step
-    with pytest.raises(UsageError, match="neither a run's dump folder"):
+    with pytest.raises(UsageError, match="There is no folder nowhere"):
         status.main(["nowhere"])
+    with pytest.raises(UsageError, match=r"neither a run's dump folder.*job\.dump_folder"):
+        status.main([str(stored / "run/metrics.jsonl")])
 
 
 def test_where_locks_stay_on_one_machine_a_job_lives_while_it_writes(tmp_path, monkeypatch):

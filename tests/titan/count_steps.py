@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import traceback
 import warnings
 from pathlib import Path
 
@@ -16,19 +17,28 @@ from torchtitan_tst.hosts.titan_toml.trainer import Trainer
 from torchtitan_tst.optim import muon
 from torchtitan_tst.runs.lifecycle import Lifecycle
 
+OURS = str(Path(train.__file__).parent) + "/"
 steps, code, kernels, orthogonalized = [], [], [], []
 train_step, orthogonalize = Trainer.train_step, muon.orthogonalize
+
+
+def note_sync(message, syncs):
+    """Add the file that asked torch for it."""
+    if "synchronizing CUDA operation" in message:
+        files = [frame.filename for frame in traceback.extract_stack()]
+        syncs.append([file for file in files if "/torchtitan/" in file or file.startswith(OURS)][-1])
 
 
 def counted_step(trainer, batches):
     trainer.metrics_processor.device_memory_monitor.reset_peak_stats = lambda: None
     torch.cuda.reset_peak_memory_stats()
     torch.cuda.set_sync_debug_mode("warn")
-    with warnings.catch_warnings(record=True) as caught:
+    syncs = []
+    with warnings.catch_warnings():
         warnings.simplefilter("always")
+        warnings.showwarning = lambda message, *where: note_sync(str(message), syncs)
         train_step(trainer, batches)
     torch.cuda.set_sync_debug_mode("default")
-    syncs = [w.filename for w in caught if "synchronizing CUDA operation" in str(w.message)]
     steps.append(
         {
             "syncs": syncs,

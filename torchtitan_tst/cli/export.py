@@ -27,8 +27,8 @@ def command(run_dir: Path, /, out: Path, exporting: tyro.conf.OmitArgPrefixes[Ex
     adds_bos, source_adds_bos = bool(result.tokenizer.start), bool(result.tokenizer.start_in_source)
     if adds_bos != source_adds_bos:
         print(
-            f"The tokenizer adds {'a' if adds_bos else 'no'} BOS, unlike the original. llama.cpp knows a tokenizer by "
-            f"its output: for it, export with --bos {source_adds_bos}, and run it with --override-kv "
+            f"The exported tokenizer adds {'a' if adds_bos else 'no'} BOS token before a text, to match training. "
+            f"Only if you will use llama.cpp: export with --bos {source_adds_bos}, and run it with --override-kv "
             f"tokenizer.ggml.add_bos_token=bool:{str(adds_bos).lower()}."
         )
     trust = ", trust_remote_code=True" * result.remote_code

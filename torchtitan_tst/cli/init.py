@@ -73,9 +73,10 @@ def main(args: list[str]) -> None:
     if options.slurm and gpus % (per_node or 1):
         raise UsageError(f"--gpus {gpus} does not fill whole nodes of --gpus-per-node {per_node}.")
     memory = torch.cuda.get_device_properties(0).total_memory if here else B200_GIB * 2**30
+    gpu_bytes = int(options.gpu_memory * 2**30 if options.gpu_memory else memory)
     inputs = write.Inputs.find(options.data, list(options.validation), options.tokenizer)
     if options.recipe:
-        new = write.from_recipe(path.stem, inputs, options.recipe, gpus=gpus)
+        new = write.from_recipe(path.stem, inputs, options.recipe, gpus=gpus, gpu_bytes=gpu_bytes)
     else:
         new = write.from_proposal(
             path.stem,
@@ -84,7 +85,7 @@ def main(args: list[str]) -> None:
             weights=options.weights,
             tokens=options.tokens,
             gpus=gpus,
-            gpu_bytes=int(options.gpu_memory * 2**30 if options.gpu_memory else memory),
+            gpu_bytes=gpu_bytes,
         )
     files = {path: new.text}
     if options.slurm:

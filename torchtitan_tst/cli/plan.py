@@ -70,8 +70,10 @@ def main(args: list[str]) -> None:
     table.add_row("Length", run.describe_length())
     table.add_row("FLOPs", f"{plan.sizes.flops_per_position * end.positions:.3g}")
     table.add_row("Data", "\n".join(plan.data) or "not checked")
+    assumed = ", on a B200. Give --gpu-memory for another" if options.gpu_memory == B200_GIB else ""
     table.add_row(
-        "Memory a GPU", f"about {show_bytes(on_gpu * GIB)} of {options.gpu_memory:g} GiB (an estimate)"
+        "Memory a GPU",
+        f"about {show_bytes(on_gpu * GIB)} of {options.gpu_memory:g} GiB (an estimate){assumed}",
     )
     for use, size in plan.memory.items():
         table.add_row("", f"{show_bytes(size):>12}  {use}")

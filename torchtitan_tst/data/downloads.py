@@ -28,7 +28,9 @@ def missing_everywhere(name: str, what: str, error: BaseException) -> UsageError
 
 
 def _no_folder(name: str, what: str) -> str:
-    return f"{what} was not found: there is no folder {Path(name).expanduser().absolute()}."
+    path = Path(name).expanduser()
+    hint = "" if path.is_absolute() else " Paths count from the folder in which you give the command."
+    return f"{what} was not found: there is no folder {path.absolute()}.{hint}"
 
 
 def download(name: str, patterns: Sequence[str], what: str) -> Path:

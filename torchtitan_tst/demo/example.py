@@ -10,7 +10,7 @@ from torchtitan_tst.errors import UsageError
 
 CHARACTERS, VOCAB = 12_000_000, 2048
 HELD_OUT_MODULES = 12
-QUESTIONS, CHOICES, CONTEXT_LINES = 200, 4, 4
+QUESTIONS, CHOICES, CONTEXT_LINES = 200, 4, 2
 
 
 def write_text(folder: Path, vocab_size: int) -> list[str]:

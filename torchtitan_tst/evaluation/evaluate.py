@@ -102,7 +102,7 @@ def find_tasks(tasks: Sequence[str], data_dir: Path | None) -> tuple[Any, list[s
 def _run(loaded: Any, manager: Any, names: list[str], how: Scoring) -> dict[str, Any]:
     from datasets.exceptions import DatasetsError
     from jinja2 import TemplateError
-    from lm_eval import simple_evaluate
+    from lm_eval import evaluator
     from transformers import PreTrainedTokenizerFast
 
     from torchtitan_tst.evaluation.scorer import Scorer
@@ -137,7 +137,10 @@ def _run(loaded: Any, manager: Any, names: list[str], how: Scoring) -> dict[str,
                 "Raise --max-length to go beyond it."
             )
     manager.load = lambda names: built
-    return simple_evaluate(
+    evaluator.get_git_commit_hash = lambda: (
+        None
+    )  # it asks git about the current folder, which prints an error
+    return evaluator.simple_evaluate(
         scorer,
         tasks=names,
         task_manager=manager,

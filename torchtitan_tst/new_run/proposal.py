@@ -78,8 +78,8 @@ def propose(
         )
     if wanted > data_tokens:
         warnings.append(
-            f"The data is too small: it has {show_count(data_tokens)} tokens, and the run reads {show_count(wanted)}, "
-            f"which is {wanted / data_tokens:.1f} epochs. Tokenize more, or lower --tokens."
+            f"The data is too small: it has {show_count(data_tokens)} tokens, and the run reads {show_count(wanted)}. "
+            "Tokenize more, or lower --tokens."
         )
     elif uses_tst and wanted > data_tokens / 1.1:
         warnings.append(

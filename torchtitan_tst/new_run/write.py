@@ -14,6 +14,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from torchtitan_tst import plugin  # noqa: F401
 from torchtitan_tst.data.config import Data
 from torchtitan_tst.data.loading.survey import survey_data
+from torchtitan_tst.data.shards import manifest
 from torchtitan_tst.data.text.tokenizer_folder import load_encoder, resolve_tokenizer
 from torchtitan_tst.errors import UsageError
 from torchtitan_tst.files import write_whole
@@ -45,9 +46,11 @@ class Inputs:
         if tokenizer is None:
             if not Path(train[0]).exists():
                 raise UsageError(f"There is no folder {train[0]}. Give --data the --out of `tst tokenize`.")
-            if not Path(tokenizer := f"{train[0]}/tokenizer").is_dir():
+            tokenizer = f"{train[0]}/tokenizer"
+            if not (Path(tokenizer).is_dir() and Path(train[0], manifest.FILE).is_file()):
                 raise UsageError(
-                    f"{train[0]} has no tokenizer folder, so it was not made by `tst tokenize`. Give --tokenizer."
+                    f"{train[0]} was not made by `tst tokenize`. Give --data that command's --out. To train on text "
+                    "or on other tools' shards, add --tokenizer."
                 )
         return cls(train, validation or [f"{e}-val" for e in train if Path(f"{e}-val").is_dir()], tokenizer)
 
@@ -112,8 +115,8 @@ def from_proposal(
     )
 
 
-def from_recipe(name: str, inputs: Inputs, recipe: str, *, gpus: int) -> NewRun:
-    """A shipped config, with only its data, tokenizer and dump folder replaced."""
+def from_recipe(name: str, inputs: Inputs, recipe: str, *, gpus: int, gpu_bytes: int) -> NewRun:
+    """A shipped config with this data, tokenizer and dump folder, and on smaller GPUs a microbatch that fits."""
     if recipe not in RECIPES:
         raise UsageError(f"There is no recipe {recipe!r}. Choose from {', '.join(RECIPES)}.")
     config: Any = tomlkit.parse(RECIPES[recipe].read_text())
@@ -122,6 +125,14 @@ def from_recipe(name: str, inputs: Inputs, recipe: str, *, gpus: int) -> NewRun:
     if len(config["data"].get("weights", inputs.train)) != len(inputs.train):
         del config["data"]["weights"]
     config["validation"]["enable"] = bool(inputs.validation)
+    if gpus:
+        microbatch = largest_microbatch(
+            _checked(tomlkit.dumps(config), gpus, 2**60).run, USABLE_MEMORY * gpu_bytes
+        )
+        if not microbatch:
+            raise UsageError(f"{recipe} does not fit on {gpus} GPU(s) of that size. Raise --gpus.")
+        if microbatch < config["training"]["local_batch_size"]:
+            config["training"]["local_batch_size"] = microbatch
     return NewRun(text := tomlkit.dumps(config), _checked(text, max(gpus, 1), 2**60))
 
 

@@ -38,9 +38,14 @@ def find_runs(paths: Sequence[Path]) -> list[Path]:
     """Each path is a dump folder, or a folder of them such as a sweep's."""
     folders: list[Path] = []
     for path in paths:
+        if not path.exists():
+            raise UsageError(f"There is no folder {path}.")
         inside = [file.parent for file in sorted(path.glob(f"*/{METRICS}"))]
         if not inside and not (path / DESCRIPTION).is_file():
-            raise UsageError(f"{path} is neither a run's dump folder nor a folder of runs that have started.")
+            raise UsageError(
+                f"{path} is neither a run's dump folder nor a folder of runs that have started. "
+                "Give the folder that the config has in job.dump_folder."
+            )
         folders += [path] if (path / DESCRIPTION).is_file() else inside
     return folders
 

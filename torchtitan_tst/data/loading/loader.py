@@ -165,5 +165,6 @@ def _epochs(tokens: int, source: Source) -> str:
     if source.tokens is None:
         return "a stream whose size is not known"
     if isinstance(source.content, ShardSet):
-        return f"{tokens / source.tokens:.4g} epochs of its {source.tokens:,} tokens"
+        epochs = tokens / source.tokens
+        return f"{epochs:{',.0f' if epochs >= 1000 else '.4g'}} epochs of its {source.tokens:,} tokens"
     return f"about {tokens / source.tokens:.2g} epochs, going by a sample of its text"

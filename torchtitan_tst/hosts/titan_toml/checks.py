@@ -49,7 +49,7 @@ def parallel_dims(config: Config, world_size: int) -> ParallelDims:
     except (AssertionError, ZeroDivisionError) as error:
         raise UsageError(
             f"The degrees in [parallelism] do not fit {world_size} rank(s): the replicate, shard, context, "
-            f"tensor and pipeline degrees must multiply to that. {error}"
+            f"tensor and pipeline degrees must multiply to that. {error}".rstrip()
         ) from error
 
 
