@@ -12,6 +12,7 @@ from torchtitan.tools.utils import has_cuda_capability
 
 from torchtitan_tst.hosts.titan_toml.checks import refuse
 from torchtitan_tst.hosts.titan_toml.config import Config
+from torchtitan_tst.hosts.titan_toml.fixes import torchao_autotune
 from torchtitan_tst.hosts.titan_toml.run import Run
 
 FLOAT8, MXFP8 = "quantize.linear.float8", "quantize.linear.mx"
@@ -44,6 +45,8 @@ def check(run: Run) -> None:
         if not name.startswith("quantize."):
             continue
         refuse(not find_spec("torchao"), f"model.converters names {name}, which needs torchao. {INSTALL}")
+        if name != FLOAT8:
+            torchao_autotune.load()
         if name == MXFP8:
             _check_mxfp8(run)
         elif name == FLOAT8:
