@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 DATA ?=
 PYTEST := $(BIN)/python -m pytest $(if $(DATA),--shared-data=$(DATA))
 
-.PHONY: setup demo test test-slow test-gpu test-slurm lint
+.PHONY: setup demo test test-manual test-slow test-gpu test-slurm lint
 
 setup: .venv/installed
 
@@ -20,6 +20,9 @@ demo: setup
 test: setup
 	$(BIN)/python -m compileall -q torchtitan_tst  # once, in place of in every rank of every test
 	OMP_NUM_THREADS=1 $(PYTEST) --numprocesses 2 --dist loadfile
+
+test-manual: setup
+	OMP_NUM_THREADS=1 $(PYTEST) -m slow tests/test_manual.py
 
 test-slow: setup
 	OMP_NUM_THREADS=1 $(PYTEST) --numprocesses 2 -m slow

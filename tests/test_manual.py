@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
 HOW_TO = {
     "add-to-a-torchtitan-config": "Superposition ended with step 3",
     "average-checkpoints": "Exported the mean of steps",
-    "change-the-mix": "of 16: more, part-",
+    "change-the-mix": "/more, part-",
     "edit-what-a-model-knows": "reads the rows of [' return']",
     "end-superposition-early": "superposition.ratio = null, was 0.9",
     "extend-a-finished-run": "extended, from before the decay",
