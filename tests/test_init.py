@@ -151,6 +151,7 @@ def test_a_shipped_config_gets_a_microbatch_that_fits_smaller_gpus(write):
     assert write(flags)["training"] == shipped
     halved = {**shipped, "local_batch_size": shipped["local_batch_size"] // 2}
     assert write(f"{flags} --gpu-memory 100", "small.toml")["training"] == halved
+    assert write(flags.replace("--gpus 8", "--gpus 16"), "more.toml")["training"] == halved
 
 
 def test_the_batch_script_passes_any_name_on_as_text(write, tmp_path):

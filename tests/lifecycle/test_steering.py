@@ -244,6 +244,16 @@ def test_a_bad_rollback_changes_nothing(train, flags, message):
     assert not RunFolder(folder).steering_file.exists()
 
 
+def test_a_switch_does_not_move_the_batches_that_the_run_has_dropped(train, tmp_path):
+    skipping = {**ONE_SOURCE, "superposition.steps": 5, "data.skip_steps": "3"}
+    folder = RunFolder(killed_after(train(skipping), 3, tmp_path))
+    switch.main([str(tmp_path)])
+    with pytest.raises(UsageError, match="`tst switch` is still to be done"):
+        rollback.main([str(tmp_path), "--to", "1"])
+    folder.switch_file.unlink()
+    rollback.main([str(tmp_path), "--to", "1"])
+
+
 def test_a_switch_does_not_move_the_batches_that_a_rollback_drops(train, tmp_path):
     folder = RunFolder(killed_after(train.once(ONE_SOURCE), 1, tmp_path))
     switch.main([str(tmp_path)])

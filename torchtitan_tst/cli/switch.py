@@ -33,9 +33,10 @@ def command(run: Path, /) -> None:
     assert description is not None
     settings = {**description.settings, **(rollback.now if rollback else {})}
     if (gap := Skips(settings[SKIPS]).last_gap) > step + 1:
+        wait = " Or give this once it has passed that step." if gap < status.switch_step else ""
         raise UsageError(
-            f"{run} drops batches at step {gap:,}, and after an earlier switch it would drop others. Give this once "
-            "it has passed that step. To switch before it all the same, set superposition.steps in its config."
+            f"{run} drops batches at step {gap:,}, and after an earlier switch it would drop others. To switch all "
+            f"the same, set superposition.steps in its config, in place of any superposition.ratio.{wait}"
         )
     try:
         folder.switch_file.touch()

@@ -126,13 +126,11 @@ def from_recipe(name: str, inputs: Inputs, recipe: str, *, gpus: int, gpu_bytes:
         del config["data"]["weights"]
     config["validation"]["enable"] = bool(inputs.validation)
     if gpus:
-        microbatch = largest_microbatch(
-            _checked(tomlkit.dumps(config), gpus, 2**60).run, USABLE_MEMORY * gpu_bytes
-        )
-        if not microbatch:
+        shipped, config["training"]["local_batch_size"] = int(config["training"]["local_batch_size"]), 1
+        probe = _checked(tomlkit.dumps(config), gpus, 2**60)
+        if not (microbatch := largest_microbatch(probe.run, USABLE_MEMORY * gpu_bytes)):
             raise UsageError(f"{recipe} does not fit on {gpus} GPU(s) of that size. Raise --gpus.")
-        if microbatch < config["training"]["local_batch_size"]:
-            config["training"]["local_batch_size"] = microbatch
+        config["training"]["local_batch_size"] = min(shipped, microbatch)
     return NewRun(text := tomlkit.dumps(config), _checked(text, max(gpus, 1), 2**60))
 
 

@@ -36,9 +36,10 @@ def roll_back(folder: RunFolder, to: int | None, skip: Sequence[str], lr_scale: 
     step = _checkpoint_before(folder, to, min((first for first, _ in ranges), default=None))
     description, steering = folder.description(), Steering.read(folder)
     assert description is not None
-    if ranges and folder.switch_file.exists():
+    skips_ahead = ranges or Skips(description.settings[SKIPS]).last_gap > step + 1
+    if skips_ahead and folder.switch_file.exists():
         raise UsageError(
-            f"`tst switch` is still to be done, and would give other batches to the steps of --skip. Remove "
+            f"`tst switch` is still to be done, and would give other batches to the skipped steps. Remove "
             f"{folder.switch_file}, and give `tst switch` again once the run has passed those steps."
         )
     _refuse_a_change_between(ranges, description)
