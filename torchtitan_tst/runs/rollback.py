@@ -40,7 +40,7 @@ def roll_back(folder: RunFolder, to: int | None, skip: Sequence[str], lr_scale: 
     if skips_ahead and folder.switch_file.exists():
         raise UsageError(
             f"`tst switch` is still to be done, and would give other batches to the skipped steps. Remove "
-            f"{folder.switch_file}, and give `tst switch` again once the run has passed those steps."
+            f"{folder.switch_file}. You can give `tst switch` again after those steps, if they have bags."
         )
     _refuse_a_change_between(ranges, description)
     was = {key: description.settings[key] for key in (SKIPS, SCALES)}
